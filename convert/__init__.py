@@ -1,0 +1,1 @@
+"""Checkpoints to GGUF, without PyTorch. Takes paths and never downloads."""

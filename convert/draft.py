@@ -1,0 +1,139 @@
+"""A DSpark draft as GGUF metadata and tensors."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dspark.convert.checkpoint import Checkpoint
+from dspark.convert.config import Config
+from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
+from dspark.convert.target import output_head, read_target
+from dspark.convert.tokenizer import tokenizer_fields
+from dspark.convert.transformer import Dimensions
+from dspark.convert.weights import GgufWeights, PlainWeights, Weights
+from dspark.convert.writer import Plan
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.fit import DRAFT_ARCHITECTURE, TargetTraits, check_fit, require_target, traits_of
+from dspark.runtime.header import read_header
+from dspark.runtime.progress import Reporter
+
+CONFIDENCE = "confidence_head.proj"
+TARGET_COPIES = {"embed_tokens.weight", "lm_head.weight"}
+"""Some drafts carry these; the engine uses the target's."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a draft takes from its target."""
+
+    name: str
+    traits: TargetTraits
+    tokenizer: dict[str, Any]
+    head: Weights | None
+
+    @classmethod
+    def open(cls, path: Path, reporter: Reporter) -> "Target":
+        if path.is_dir():
+            checkpoint = Checkpoint(path)
+            size = read_target(checkpoint)
+            traits = TargetTraits(size.width, size.vocabulary, size.layers)
+            tokenizer = tokenizer_fields(path, checkpoint.config, reporter)
+            return cls(str(path), traits, tokenizer, output_head(checkpoint, size))
+
+        header = read_header(path)
+        require_target(path, header)
+        name = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
+        stored = header.tensors.get(name)
+        return cls(
+            str(path),
+            traits_of(header),
+            {key: value for key, value in header.fields.items() if key.startswith("tokenizer.")},
+            GgufWeights(path, name, stored) if stored and stored.type_id in BY_ID else None,
+        )
+
+
+def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str | None) -> Plan:
+    if file_type == "portable":
+        raise DsparkError(
+            f"--type portable holds the weights of a 4-bit AWQ checkpoint, and {checkpoint.folder} is a draft.",
+            "For a draft that stock llama.cpp loads, use --type q8_0.",
+        )
+    config = Config(
+        checkpoint.config.path, checkpoint.config.values | checkpoint.config.section("dflash_config").values
+    )
+    size = Dimensions.read(config)
+    _refuse_other_kinds(checkpoint, config, size)
+
+    taps = config.get("target_layer_ids")
+    if not (isinstance(taps, list) and taps and all(type(tap) is int and tap >= 0 for tap in taps)):
+        raise config.wrong("target_layer_ids", "a list of layer numbers")
+    n_target_layers = config.count("num_target_layers") if config.get("num_target_layers") else None
+    expected = TargetTraits(size.width, size.vocabulary, n_target_layers)
+    check_fit(str(checkpoint.folder), expected, taps, target.name, target.traits)
+    mask = config.count("mask_token_id", least=0)
+    if mask >= size.vocabulary:
+        raise config.wrong("mask_token_id", f"below {size.vocabulary}")
+
+    has_confidence = config.get("enable_confidence_head") is True or f"{CONFIDENCE}.weight" in checkpoint.tensors
+    fields = size.fields(DRAFT_ARCHITECTURE) | {
+        "dflash.block_size": config.count("block_size"),
+        "dflash.target_layers": [tap + 1 for tap in taps],  # llama.cpp reads the next layer's input
+        "dflash.sample_from_anchor": config.get("sample_from_anchor", True) is True,
+        "dflash.has_confidence_head": has_confidence,
+        "dspark.target_block_count": target.traits.layers,
+    }
+    plan = Plan(DRAFT_ARCHITECTURE, file_type, fields, target.tokenizer | {"tokenizer.ggml.mask_token_id": mask})
+
+    tensors = _tensors(size, len(taps), config.count("markov_rank"), has_confidence)
+    checkpoint.require(list(tensors))
+    checkpoint.refuse_others({*tensors, *TARGET_COPIES})
+    for source, (name, shape) in tensors.items():
+        usual = BY_NAME[file_type]
+        if len(shape) == 1 or (name == "conf_proj.weight" and usual.block > 1):
+            usual = F32
+        elif name.startswith("markov") and usual.block > 1:
+            usual = Q8_0  # only a few rows are read per token
+        plan.add(name, PlainWeights(checkpoint.tensor(source, shape)), first_fitting(shape[-1], usual))
+
+    # The head is the largest part of a round's drafting, and a rough copy proposes nearly the same tokens.
+    if target.head and (head or file_type == "w4"):
+        choices = (BY_NAME[head],) if head else (W4, Q4_0)
+        plan.add("output.weight", target.head, first_fitting(size.width, *choices))
+    return plan
+
+
+def _refuse_other_kinds(checkpoint: Checkpoint, config: Config, size: Dimensions) -> None:
+    supported = {
+        "markov_head_type": "vanilla",
+        "draft_vocab_size": size.vocabulary,
+        "rope_is_neox_style": True,
+        "use_sliding_window": False,
+        "attention_bias": False,
+    }
+    others = [f"{key} {config.get(key)}" for key, value in supported.items() if config.get(key, value) != value]
+    if size.rope_type != "default":
+        others.append(f"{size.rope_type} position scaling")
+    if others:
+        raise DsparkError(
+            f"{checkpoint.folder} is a kind of draft that dspark does not convert: it has {', '.join(others)}.",
+            "Convert it with llama.cpp's converter, and pass the GGUF file as --draft.",
+        )
+
+
+def _tensors(size: Dimensions, n_taps: int, rank: int, has_confidence: bool) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """By name in the checkpoint: the GGUF name and the shape. Rotation is half-split here, so no rows move."""
+    tensors: dict[str, tuple[str, tuple[int, ...]]] = {
+        "fc.weight": ("fc.weight", (size.width, size.width * n_taps)),
+        "hidden_norm.weight": ("enc.output_norm.weight", (size.width,)),
+        "norm.weight": ("output_norm.weight", (size.width,)),
+        "markov_head.markov_w1.weight": ("markov_w1.weight", (size.vocabulary, rank)),
+        "markov_head.markov_w2.weight": ("markov_w2.weight", (size.vocabulary, rank)),
+    }
+    if has_confidence:
+        tensors[f"{CONFIDENCE}.weight"] = ("conf_proj.weight", (1, size.width + rank))
+        tensors[f"{CONFIDENCE}.bias"] = ("conf_proj.bias", (1,))
+    parts = size.layer_tensors() | {f"self_attn.{x}_norm": (f"attn_{x}_norm", (size.head_size,)) for x in "qk"}
+    for layer in range(size.layers):
+        for part, (name, shape) in parts.items():
+            tensors[f"layers.{layer}.{part}.weight"] = (f"blk.{layer}.{name}.weight", shape)
+    return tensors

@@ -1,0 +1,64 @@
+"""Names a tokenizer's way of splitting text, from its structure. llama.cpp has each way built in, by name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.progress import Reporter
+
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def words_with(digits: str) -> str:
+    return (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        + digits
+        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+NAMES: dict[tuple[str | None, ...], str] = {
+    (r"\p{N}{1,3}", words_with(r"\p{N}+")): "minicpm5",
+    (r"\p{N}", GPT2_WORDS): "smollm",
+    (words_with(r"\p{N}{1,3}"),): "llama-bpe",
+    (words_with(r"\p{N}"),): "qwen2",
+    (GPT2_WORDS,): "gpt-2",
+}
+"""By the patterns that the text is split on, in order."""
+
+
+def _steps(node: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if not node:
+        return []
+    return [step for child in node[key] for step in _steps(child, key)] if node["type"] == "Sequence" else [node]
+
+
+def _patterns(step: dict[str, Any]) -> list[str | None]:
+    """None stands for a step that llama.cpp would not reproduce."""
+    match step:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+            return [pattern.replace("\r", r"\r").replace("\n", r"\n")]
+        case {"type": "Digits", "individual_digits": True}:
+            return [r"\p{N}"]
+        case {"type": "ByteLevel"} if not step.get("add_prefix_space"):
+            return [GPT2_WORDS] if step.get("use_regex", True) else []
+    return [None]
+
+
+def recognise(tokenizer: dict[str, Any], path: Path, reporter: Reporter) -> str:
+    remedy = f"dspark knows byte-level BPE with these pre-tokenizers: {', '.join(NAMES.values())}."
+    steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    if tokenizer["model"].get("type", "BPE") != "BPE" or not any(step["type"] == "ByteLevel" for step in steps):
+        raise DsparkError(f"{path} has an unknown pre-tokenizer: it is not byte-level BPE.", remedy)
+
+    # NFC leaves nearly all text as it is, and llama.cpp ignores it too.
+    if others := [step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers") if step["type"] != "NFC"]:
+        reporter.note(f"Warning: {path} rewrites text with the normalizer {others[0]}, which llama.cpp will skip.")
+
+    name = NAMES.get(tuple(pattern for step in steps for pattern in _patterns(step)))
+    if name is None:
+        raise DsparkError(
+            f"{path} has an unknown pre-tokenizer, so text would be split wrongly: {json.dumps(steps)[:400]}", remedy
+        )
+    return name

@@ -1,0 +1,126 @@
+"""A checkpoint's vocabulary, special tokens and chat template as GGUF metadata."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+
+from dspark.convert.config import GET_IT_AGAIN, Config, read_json
+from dspark.convert.pretokenizer import recognise
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.progress import Reporter
+
+END_KEYS = ("eos", "eot", "eom")
+"""The only places that GGUF has for tokens that end a reply."""
+
+LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
+"""llama.cpp's converter makes these control tokens even where the tokenizer does not."""
+
+
+def tokenizer_fields(folder: Path, config: Config, reporter: Reporter) -> dict[str, Any]:
+    path = folder / "tokenizer.json"
+    tokenizer = read_json(path)
+    if not (folder / "tokenizer_config.json").is_file():
+        reporter.note(
+            f"Warning: {folder} has no tokenizer_config.json, which names special tokens and the chat template."
+        )
+    settings = read_json(folder / "special_tokens_map.json", required=False)
+    settings |= read_json(folder / "tokenizer_config.json", required=False)
+
+    try:
+        pre_tokenizer = recognise(tokenizer, path, reporter)
+        tokens, types = _vocabulary(tokenizer, settings, config.count("vocab_size"), path)
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
+        special = _special_ids(folder, config, settings, tokens)
+        adds_bos = _adds_bos(tokenizer, settings, tokens[special["bos"]] if "bos" in special else None)
+        template = _chat_template(folder, settings)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise DsparkError(f"The tokenizer files in {folder} are malformed ({error!r}).", GET_IT_AGAIN) from error
+    if not merges:
+        raise DsparkError(f"{path} has no merges.", GET_IT_AGAIN)
+
+    fields: dict[str, Any] = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre_tokenizer,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types,
+        "tokenizer.ggml.merges": merges,
+        "tokenizer.ggml.add_bos_token": adds_bos,
+    }
+    fields |= {f"tokenizer.ggml.{kind}_token_id": token for kind, token in special.items()}
+    if template:
+        fields["tokenizer.chat_template"] = template
+    else:
+        reporter.note(
+            f"Warning: {folder} has no chat template, in chat_template.jinja or tokenizer_config.json. "
+            "Chats will use ChatML, which this model may not know."
+        )
+    return fields
+
+
+def _vocabulary(
+    tokenizer: dict[str, Any], settings: dict[str, Any], size: int, path: Path
+) -> tuple[list[str], list[int]]:
+    entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
+    added = {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+    added |= {token["id"]: token for token in tokenizer.get("added_tokens") or []}
+    for index, token in added.items():
+        is_control = token.get("special") or LOOKS_SPECIAL.fullmatch(token["content"])
+        entries[index] = (token["content"], TokenType.CONTROL if is_control else TokenType.USER_DEFINED)
+
+    if max(entries) >= size:
+        raise DsparkError(
+            f"{path} has ids up to {max(entries)}, but the model has only {size} tokens.",
+            "Check that the tokenizer belongs to this model.",
+        )
+    ordered = [entries.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
+    return [text for text, _ in ordered], [int(kind) for _, kind in ordered]
+
+
+def _special_ids(folder: Path, config: Config, settings: dict[str, Any], tokens: list[str]) -> dict[str, int]:
+    path = folder / "generation_config.json"
+    configs = (config, Config(path, read_json(path, required=False)))
+
+    def ids_of(kind: str) -> list[int]:
+        """From every file that names one, the tokenizer's own first."""
+        named = settings.get(f"{kind}_token")
+        text = named.get("content") if isinstance(named, dict) else named
+        found = [tokens.index(text)] if text in tokens else []
+        for source in configs:
+            value = source.get(f"{kind}_token_id", [])
+            listed = value if isinstance(value, list) else [value]
+            if not all(type(token) is int and token < len(tokens) for token in listed):
+                raise source.wrong(f"{kind}_token_id", f"one or more token ids below {len(tokens)}")
+            found += [token for token in listed if token >= 0]
+        return list(dict.fromkeys(found))
+
+    ends = ids_of("eos")
+    if not 1 <= len(ends) <= len(END_KEYS):
+        raise DsparkError(
+            f"{folder} names {len(ends)} end tokens, and GGUF holds 1 to {len(END_KEYS)}.",
+            "In config.json and generation_config.json, set eos_token_id to the tokens that end a reply.",
+        )
+    others = {"bos": ids_of("bos"), "unknown": ids_of("unk"), "padding": ids_of("pad")}
+    return {kind: ids[0] for kind, ids in others.items() if ids} | dict(zip(END_KEYS, ends, strict=False))
+
+
+def _adds_bos(tokenizer: dict[str, Any], settings: dict[str, Any], bos: str | None) -> bool:
+    """Whether plain text gets a BOS token. In chats, llama.cpp then drops the one that a template writes."""
+    processor = tokenizer.get("post_processor") or {}
+    for step in processor.get("processors") or [processor]:
+        if step.get("type") == "TemplateProcessing":
+            return bos is not None and step["single"][0].get("SpecialToken", {}).get("id") == bos
+    return bos is not None and settings.get("add_bos_token") is True
+
+
+def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return text.replace("\r\n", "\n")  # as Python's Jinja reads a file that git checked out on Windows
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template if isinstance(template, str) else None

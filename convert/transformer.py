@@ -1,0 +1,87 @@
+"""What Llama targets and DSpark drafts share: dimensions, their metadata, and the tensors of a layer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from dspark.convert.config import Config
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+    norm_epsilon: float
+    rope_base: float
+    rope: Config
+
+    @classmethod
+    def read(cls, config: Config) -> "Dimensions":
+        width, heads = config.count("hidden_size"), config.count("num_attention_heads")
+        kv_heads, head_size = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
+        if heads % kv_heads:
+            raise config.wrong("num_key_value_heads", f"a divisor of the {heads} attention heads")
+        if head_size % 2:
+            raise config.wrong("head_dim", "even")
+        if config.get("hidden_act", "silu") != "silu":
+            raise config.wrong("hidden_act", '"silu"')
+
+        # transformers 5 moved the base and the scaling into rope_parameters.
+        rope = Config(config.path, config.section("rope_scaling").values | config.section("rope_parameters").values)
+        for source in (config, rope):
+            if source.get("partial_rotary_factor", 1) != 1:
+                raise source.wrong("partial_rotary_factor", "1")
+        return cls(
+            layers=config.count("num_hidden_layers"),
+            width=width,
+            feed_forward=config.count("intermediate_size"),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=head_size,
+            vocabulary=config.count("vocab_size"),
+            context=config.count("max_position_embeddings", 2048),
+            norm_epsilon=config.number("rms_norm_eps", 1e-6),
+            rope_base=rope.number("rope_theta", config.number("rope_theta", 10000)),
+            rope=rope,
+        )
+
+    @property
+    def rope_type(self) -> str:
+        return str(self.rope.get("rope_type", self.rope.get("type", "default")))
+
+    def fields(self, architecture: str) -> dict[str, Any]:
+        values = {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.feed_forward,
+            "vocab_size": self.vocabulary,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": self.norm_epsilon,
+            "rope.dimension_count": self.head_size,
+            "rope.freq_base": self.rope_base,
+        }
+        return {f"{architecture}.{key}": value for key, value in values.items()}
+
+    def layer_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
+        """By name within a checkpoint's layer: the name within a GGUF block, and the shape."""
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return {
+            "input_layernorm": ("attn_norm", (self.width,)),
+            "self_attn.q_proj": ("attn_q", (queries, self.width)),
+            "self_attn.k_proj": ("attn_k", (keys, self.width)),
+            "self_attn.v_proj": ("attn_v", (keys, self.width)),
+            "self_attn.o_proj": ("attn_output", (self.width, queries)),
+            "post_attention_layernorm": ("ffn_norm", (self.width,)),
+            "mlp.gate_proj": ("ffn_gate", (self.feed_forward, self.width)),
+            "mlp.up_proj": ("ffn_up", (self.feed_forward, self.width)),
+            "mlp.down_proj": ("ffn_down", (self.width, self.feed_forward)),
+        }

@@ -1,0 +1,121 @@
+"""Writes a GGUF file a few rows at a time, under a temporary name."""
+
+import math
+import os
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import gguf
+import numpy as np
+
+from dspark.convert.blocks import Bytes
+from dspark.convert.encodings import Encoding
+from dspark.convert.weights import Weights
+from dspark.runtime.files import require_space, whole_file
+from dspark.runtime.fit import vocabulary_sha256
+from dspark.runtime.header import FORMAT_VERSION
+from dspark.runtime.progress import Reporter
+
+CHUNK_VALUES = 1 << 20
+MAX_THREADS = 8
+FILE_TYPES = {
+    "w4": 88,
+    "portable": gguf.LlamaFileType.MOSTLY_Q5_0.value,
+    "bf16": gguf.LlamaFileType.MOSTLY_BF16.value,
+    "f16": gguf.LlamaFileType.MOSTLY_F16.value,
+    "f32": gguf.LlamaFileType.ALL_F32.value,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0.value,
+}
+
+
+@dataclass(frozen=True)
+class PlannedTensor:
+    name: str
+    weights: Weights
+    encoding: Encoding
+
+    @property
+    def n_rows(self) -> int:
+        return math.prod(self.weights.shape[:-1])
+
+    @property
+    def n_bytes(self) -> int:
+        return self.n_rows * self.encoding.row_bytes(self.weights.shape[-1])
+
+
+@dataclass
+class Plan:
+    """Everything that a file will hold. Making one checks the input and reads no weights."""
+
+    architecture: str
+    file_type: str
+    fields: dict[str, Any]
+    tokenizer: dict[str, Any] = field(default_factory=dict)
+    tensors: list[PlannedTensor] = field(default_factory=list)
+
+    def add(self, name: str, weights: Weights, encoding: Encoding) -> None:
+        self.tensors.append(PlannedTensor(name, weights, encoding))
+
+
+def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) -> None:
+    total = sum(tensor.n_bytes for tensor in plan.tensors)
+    tokens = plan.tokenizer["tokenizer.ggml.tokens"]
+    require_space(output.parent, total + 64 * len(tokens), f"Writing {output.name}", "write it to another disk")
+
+    identity = {
+        "general.name": name,
+        "general.file_type": FILE_TYPES[plan.file_type],
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        "dspark.format_version": FORMAT_VERSION,
+        "dspark.type": plan.file_type,
+        "dspark.source": source,
+        "dspark.vocabulary_sha256": vocabulary_sha256(tokens),
+    }
+    with (
+        whole_file(output) as partial,
+        closing(gguf.GGUFWriter(partial, plan.architecture)) as writer,
+        reporter.task(f"Converting {name} to {plan.file_type}", total) as update,
+        closing(_encoded(plan.tensors)) as chunks,
+    ):
+        # The tokenizer comes last, so that a warm start can read the rest without it.
+        for key, value in (identity | plan.fields | plan.tokenizer).items():
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+        for tensor in plan.tensors:
+            # gguf writes any type id, provided that it is not asked to work out a shape from bytes.
+            type_id = cast(gguf.GGMLQuantizationType, tensor.encoding.type_id)
+            writer.add_tensor_info(tensor.name, tensor.weights.shape, np.dtype(np.float32), tensor.n_bytes, type_id)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+        (file,) = writer.fout or []
+        done = 0
+        for starts_tensor, chunk in chunks:
+            if starts_tensor:
+                writer.write_padding(file, file.tell())
+            file.write(np.ascontiguousarray(chunk).data)
+            update(done := done + chunk.nbytes)
+        writer.write_padding(file, file.tell())
+
+
+def _encoded(tensors: list[PlannedTensor]) -> Generator[tuple[bool, Bytes], None, None]:
+    """Chunks in file order, each with whether it starts a tensor. A few are encoded ahead, on other threads."""
+    n_threads = min(MAX_THREADS, os.cpu_count() or 1)
+    ahead: deque[tuple[bool, Future[Bytes]]] = deque()
+    with ThreadPoolExecutor(n_threads) as pool:
+        for tensor in tensors:
+            step = max(1, CHUNK_VALUES // tensor.weights.shape[-1] // 128) * 128
+            for start in range(0, tensor.n_rows, step):
+                rows = slice(start, min(start + step, tensor.n_rows))
+                ahead.append((start == 0, pool.submit(tensor.weights.encode, rows, tensor.encoding)))
+                if len(ahead) > 2 * n_threads:
+                    starts_tensor, chunk = ahead.popleft()
+                    yield starts_tensor, chunk.result()
+        for starts_tensor, chunk in ahead:
+            yield starts_tensor, chunk.result()

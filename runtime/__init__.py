@@ -1,0 +1,1 @@
+"""Downloads, the engine build, and running llama-server."""

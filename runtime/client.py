@@ -1,0 +1,95 @@
+"""Talks to our own llama-server, never through a proxy."""
+
+import http.client
+import json
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from dspark.runtime.errors import DsparkError
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    is_thinking: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    finish_reason: str
+    tokens: int
+    tokens_per_second: float
+    drafted: int
+    accepted: int
+
+    @property
+    def tokens_per_round(self) -> float:
+        """Each step of the target gives one token of its own, beside those it accepts."""
+        return self.tokens / max(1, self.tokens - self.accepted)
+
+
+class Disconnected(DsparkError):
+    pass
+
+
+@dataclass(frozen=True)
+class Client:
+    host: str
+    port: int
+    key: str | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
+
+    def is_ready(self) -> bool:
+        with closing(http.client.HTTPConnection(self.host, self.port, timeout=2)) as connection:
+            try:
+                connection.request("GET", "/health")
+                return connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                return False
+
+    def chat(self, request: dict[str, Any]) -> Generator[Text | Summary, None, None]:
+        """Streams a reply, with its Summary last. Closing the generator stops the reply."""
+        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        with closing(http.client.HTTPConnection(self.host, self.port)) as connection:
+            try:
+                connection.request("POST", "/v1/chat/completions", json.dumps(request | {"stream": True}), headers)
+                with connection.getresponse() as response:
+                    if response.status != 200:
+                        raise _refusal(json.load(response)["error"])
+                    for line in response:
+                        if line.startswith(b"data: {"):
+                            yield from _events(json.loads(line[6:]))
+                        elif line.startswith(b"data: [DONE]"):
+                            return
+            except (OSError, http.client.HTTPException):
+                pass
+        raise Disconnected("The engine broke off its reply.", "Run the command again.")
+
+
+def _events(chunk: dict[str, Any]) -> list[Text | Summary]:
+    if "error" in chunk:
+        raise _refusal(chunk["error"])
+    events: list[Text | Summary] = []
+    for choice in chunk.get("choices", []):
+        for key in ("reasoning_content", "content"):
+            if text := choice["delta"].get(key):
+                events.append(Text(text, is_thinking=key != "content"))
+        if reason := choice.get("finish_reason"):
+            timings = chunk["timings"]
+            counts = (timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
+            events.append(Summary(reason, timings["predicted_n"], timings["predicted_per_second"] or 0.0, *counts))
+    return events
+
+
+def _refusal(error: dict[str, Any]) -> DsparkError:
+    if error.get("type") == "exceed_context_size_error":
+        return DsparkError(
+            f"The conversation has {error['n_prompt_tokens']} tokens, and the context holds {error['n_ctx']}.",
+            "Shorten the message, start a new chat, or raise --ctx.",
+        )
+    return DsparkError(f"The engine refused the request: {error.get('message')}", "Change the message or the options.")

@@ -1,0 +1,96 @@
+"""Starts and stops llama-server."""
+
+import errno
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark.runtime.client import Client
+from dspark.runtime.errors import DsparkError
+
+LOOPBACK = "127.0.0.1"
+STOP_SECONDS = 3
+
+
+def claim_port(host: str, port: int) -> int:
+    """Checks that the port is free, before any weights load. 0 picks one."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with socket.create_server((str(address[0]), port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise DsparkError(
+                f"Port {port} on {host} is in use.", "Stop the program that holds it, or choose another with --port."
+            ) from error
+        raise DsparkError(
+            f"Cannot listen on {host}, port {port}: {error}.",
+            "Choose an address of this computer, and a port above 1023.",
+        ) from error
+
+
+@dataclass(frozen=True)
+class Engine:
+    process: subprocess.Popen[bytes]
+    client: Client
+    log: Path | None
+
+    def log_lines(self) -> list[str]:
+        return self.log.read_text(encoding="utf-8", errors="replace").splitlines() if self.log else []
+
+    def has_ended(self) -> bool:
+        """Allows a moment, as a dying process closes its connections first."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
+        return self.process.returncode is not None
+
+    def failure(self) -> DsparkError:
+        """Why the process ended."""
+        code = self.process.wait()
+        lines = self.log_lines()
+        errors = [line for line in lines if " E " in line or "error" in line.lower()][:6] or lines[-4:]
+        how = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
+        return DsparkError(
+            "\n".join(
+                [f"The engine {how}." if errors or self.log else f"The engine {how}; its log is above.", *errors]
+            ),
+            "If it ran out of memory, lower --ctx. If a model is damaged, convert or download it again.",
+        )
+
+
+@contextmanager
+def running(command: list[str], client: Client, log: Path | None = None) -> Iterator[Engine]:
+    """Yields once the server answers. Its output goes to `log`, or else to our standard error."""
+    environment = os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600) if log else os.dup(2)
+    try:
+        # In a session of its own, Ctrl-C does not reach it. It exits when our end of the pipe closes, however we end.
+        process = subprocess.Popen(
+            [*command, "--exit-with-stdin"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
+    finally:
+        os.close(output)
+
+    with process:
+        try:
+            engine = Engine(process, client, log)
+            while not client.is_ready():
+                if process.poll() is not None:
+                    raise engine.failure()
+                time.sleep(0.01)
+            yield engine
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_SECONDS)
+            process.kill()

@@ -1,0 +1,107 @@
+"""Reads a GGUF file's metadata and tensor list.
+
+gguf's own reader rejects our tensor types, takes seconds over a vocabulary, and needs NumPy, which a warm start avoids.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dspark.runtime.errors import DsparkError
+
+FORMAT_VERSION = 1
+"""Of the files that we write: their types, layouts and `dspark.*` keys."""
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    """Rows first, as in NumPy."""
+    type_id: int
+    offset: int
+    """From the start of the file."""
+
+
+@dataclass(frozen=True)
+class Header:
+    fields: dict[str, Any]
+    tensors: dict[str, StoredTensor]
+
+    def model_field(self, name: str) -> Any:
+        return self.fields.get(f"{self.fields.get('general.architecture')}.{name}")
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = 4
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        layout = f"<{count}{code}"
+        values = struct.unpack_from(layout, self.data, self.at)
+        self.at += struct.calcsize(layout)
+        return values
+
+    def string(self) -> str:
+        (length,) = struct.unpack_from("<Q", self.data, self.at)
+        self.at += 8 + length
+        if self.at > len(self.data):
+            raise struct.error
+        return self.data[self.at - length : self.at].decode(errors="replace")
+
+    def value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.numbers(_SCALARS[kind])[0]
+        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        return (
+            list(self.numbers(_SCALARS[kind], count)) if kind in _SCALARS else [self.value(kind) for _ in range(count)]
+        )
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def read_header(path: Path, brief: bool = False) -> Header:
+    """With `brief`, a file of ours is read only up to its tokenizer, which comes last."""
+    if not is_gguf(path):
+        raise DsparkError(f"{path} is not a GGUF file.", "Pass a GGUF file, or the folder of a checkpoint.")
+    try:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            header = _parse(_Cursor(data), brief)
+    except (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError, RecursionError) as error:
+        raise DsparkError(f"{path} is cut short or damaged.", "Download or convert it again.") from error
+
+    version = header.fields.get("dspark.format_version", 0)
+    if version > FORMAT_VERSION:
+        raise DsparkError(
+            f"{path} has format version {version}, and this dspark reads up to {FORMAT_VERSION}.", "Upgrade dspark."
+        )
+    return header
+
+
+def _parse(cursor: _Cursor, brief: bool) -> Header:
+    cursor.numbers("I")
+    n_tensors, n_fields = cursor.numbers("Q", 2)
+    fields: dict[str, Any] = {}
+    for _ in range(n_fields):
+        key = cursor.string()
+        if brief and key.startswith("tokenizer.") and "dspark.vocabulary_sha256" in fields:
+            return Header(fields, {})
+        fields[key] = cursor.value(cursor.numbers("I")[0])
+
+    listed = []
+    for _ in range(n_tensors):
+        name = cursor.string()
+        shape = cursor.numbers("Q", cursor.numbers("I")[0])[::-1]
+        listed.append((name, shape, cursor.numbers("I")[0], cursor.numbers("Q")[0]))
+    start = cursor.at + -cursor.at % fields.get("general.alignment", 32)
+    return Header(fields, {name: StoredTensor(shape, kind, start + offset) for name, shape, kind, offset in listed})
