@@ -1,0 +1,17 @@
+// The hooks that ggml-cpu.c calls. Each returns false for an operation that it leaves to the stock code.
+#pragma once
+
+#include "ggml.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+struct ggml_compute_params;
+
+bool ggml_cpu_dspark_work_size(int n_threads, const struct ggml_tensor * op, size_t * size);
+bool ggml_cpu_dspark_compute_forward(const struct ggml_compute_params * params, struct ggml_tensor * op);
+
+#ifdef __cplusplus
+}
+#endif

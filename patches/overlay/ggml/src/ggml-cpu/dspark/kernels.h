@@ -1,0 +1,89 @@
+// The CPU kernels, free of ggml's tensors and threads so that tests can compile them for any instruction set.
+//
+// Every output is summed in one order, whatever the batch around it or the number of threads. A token's logits are
+// therefore the same bits in a prompt, in a verified draft and on its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+// The tests define DSPARK_EMULATE to run, through SIMDe, the variants that their processor lacks.
+#if defined(DSPARK_EMULATE) || (defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__))))
+#    define DSPARK_SIMD 1
+#else
+#    define DSPARK_SIMD 0
+#endif
+
+namespace dspark {
+
+const char * kernel_variant();
+
+//
+// Matrix products
+//
+
+enum class weight_type { w4, w6, q4_0, q5_0, q8_0 };
+
+constexpr int TILE_TOKENS = 8;   // tokens that share one read of the weights
+constexpr int PANEL_ROWS  = 16;  // rows that share one read of the inputs
+
+struct product {
+    weight_type  type;
+    const char * weights;
+    size_t       row_bytes;
+    int64_t      n_rows;
+    int64_t      width;
+    int64_t      n_tokens;
+    char *       inputs;   // product_input_bytes() of scratch, aligned to 64
+    float *      outputs;  // [n_tokens][n_rows]
+};
+
+// Without SIMD only our own types have a kernel; ggml's are better for the rest.
+constexpr bool has_product(weight_type type) {
+    return DSPARK_SIMD || type == weight_type::w4 || type == weight_type::w6;
+}
+
+size_t product_input_bytes(weight_type type, int64_t width, int64_t n_tokens);
+
+// Rounds a token's values to 8 bits, with one scale per 32. `begin` is a multiple of 256.
+void quantize_inputs(const product & p, int64_t token, const float * values, int64_t begin, int64_t end);
+
+void multiply_rows(const product & p, int64_t row_begin, int64_t row_end);
+
+//
+// Attention over an F16 cache (SIMD only)
+//
+
+constexpr int SPAN_KEYS = 128;  // keys that are weighed together; spans are merged in order
+
+// The query heads that share one KV head, for a run of tokens. Strides are in bytes.
+struct attention {
+    const char *    queries;
+    size_t          query_token_stride;
+    size_t          query_head_stride;
+    const char *    keys;
+    size_t          key_stride;
+    const char *    values;
+    size_t          value_stride;
+    const char *    mask;   // F16 [n_tokens][n_columns]
+    size_t          mask_stride;
+    const int32_t * cells;  // the cache cell of each column; null if they are the same
+    int             n_columns;
+    int             n_tokens;
+    int             n_heads;
+    int             head_size;  // a multiple of 32
+    float           scale;
+    char *          outputs;    // [n_tokens][n_heads][head_size]
+    size_t          output_token_stride;
+};
+
+size_t attention_scratch_bytes(const attention & a);
+size_t attention_partial_bytes(const attention & a);
+
+void attend(const attention & a, char * scratch);
+
+// The same bits as attend(), from several threads: each takes one part, then each merges some queries.
+void attend_part(const attention & a, char * scratch, float * partials, int part, int n_parts);
+void attend_merge(const attention & a, float * partials, int part, int n_parts);
+
+}  // namespace dspark
