@@ -1,0 +1,90 @@
+"""The options that several commands share, and the launch that they add up to."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.cli.console import REPORTER
+from dspark.cli.sources import find_model
+from dspark.cli.store import stored_gguf
+from dspark.runtime.command import Launch
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.fit import check_files_fit, require_target
+from dspark.runtime.header import Header, read_header
+
+DRAFT_LENGTHS = ("auto", *"01234567")
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    vulkan = "vulkan"
+    hip = "hip"
+    cuda = "cuda"
+    metal = "metal"
+
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="[MODEL]", help="A pinned name such as demo, a Hub repository, a folder or a GGUF file."),
+]
+DraftOption = Annotated[str | None, typer.Option("--draft", metavar="MODEL", help="A DSpark draft made for the model.")]
+NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Decode without a draft.")]
+DraftLengthOption = Annotated[
+    str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")
+]
+ContextOption = Annotated[int, typer.Option("--ctx", metavar="N", min=16, max=2**24, help="Context size in tokens.")]
+ThreadsOption = Annotated[
+    int | None, typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical cores.")
+]
+BackendOption = Annotated[Backend, typer.Option(help="Where to compute. This version has the CPU only.")]
+
+
+def require_cpu(backend: Backend) -> None:
+    if backend not in (Backend.auto, Backend.cpu):
+        raise DsparkError(f"This version of dspark has no {backend} backend.", "Use --backend cpu.")
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    model: str
+    draft: str | None
+    no_draft: bool
+    draft_length: str
+    context: int
+    threads: int | None
+    backend: Backend
+
+    def __post_init__(self) -> None:
+        require_cpu(self.backend)
+        if self.draft and self.no_draft:
+            raise DsparkError("--draft and --no-draft contradict each other.", "Give one of them.")
+        if self.draft_length not in DRAFT_LENGTHS:
+            raise DsparkError(
+                f"--draft-length {self.draft_length} is not a length.", "Use auto, or a number from 0 to 7."
+            )
+
+    def prepare(self) -> Launch:
+        """Fetches and converts what is missing, and checks that the draft fits."""
+        model = find_model(self.model)
+        draft_source = find_model(self.draft).source if self.draft else None if self.no_draft else model.draft
+
+        target = stored_gguf(model.source, target=model.target)
+        header = read_header(target, brief=True)
+        require_target(target, header)
+        draft = _usable(stored_gguf(draft_source, target=model.source), target, header) if draft_source else None
+        return Launch(model.name, target, draft, self.draft_length, self.context, self.threads)
+
+
+def _usable(draft: Path, target: Path, target_header: Header) -> Path | None:
+    """A damaged draft only costs speed. One that was made for another target is a mistake, and stops the command."""
+    try:
+        header = read_header(draft, brief=True)
+    except DsparkError as error:
+        REPORTER.note(f"Warning: {error.cause} Continuing without the draft.")
+        return None
+    check_files_fit(draft, header, target, target_header)
+    return draft

@@ -1,0 +1,139 @@
+"""What a MODEL argument names: a pinned model, a Hub repository, a checkpoint folder or a GGUF file."""
+
+import difflib
+import re
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark.cli.console import REPORTER
+from dspark.runtime import paths
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.fetch import fetch
+from dspark.runtime.files import short_hash
+from dspark.runtime.hub import REPO_NAME, pin_repository
+from dspark.runtime.lock import Lock, PinnedCheckpoint, load_lock
+
+DEFAULT_MODEL = "minicpm5-2b"
+DEMO_DRAFT = "demo-dspark"
+
+
+@dataclass(frozen=True)
+class Source(ABC):
+    name: str
+
+    @property
+    def origin(self) -> str:
+        """As recorded in a converted file."""
+        return self.name
+
+    @abstractmethod
+    def key(self) -> str:
+        """Changes when the contents do. Costs no download and no hashing of weights."""
+
+    @abstractmethod
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        """The checkpoint folder or GGUF file."""
+
+
+@dataclass(frozen=True)
+class LocalSource(Source):
+    path: Path
+
+    def key(self) -> str:
+        files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        read = [file for file in files if file == self.path or file.suffix in (".json", ".jinja", ".safetensors")]
+        stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in read if file.is_file()]
+        return short_hash(str(self.path), stats)
+
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        yield self.path
+
+
+@dataclass(frozen=True)
+class HubSource(Source):
+    pinned: PinnedCheckpoint
+
+    @property
+    def origin(self) -> str:
+        return f"{self.pinned.repo}@{self.pinned.revision}"
+
+    def key(self) -> str:
+        return short_hash(self.origin)
+
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        yield fetch(self.pinned, REPORTER)
+
+
+@dataclass(frozen=True)
+class DemoDraft(Source):
+    def key(self) -> str:
+        # A zip ends with its members' checksums.
+        with (paths.DEMO_DRAFT / "weights.npz").open("rb") as file:
+            file.seek(-8192, 2)
+            return short_hash(file.read(), (paths.DEMO_DRAFT / "config.json").read_bytes())
+
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        from dspark.convert.packed import unpack_draft
+
+        with tempfile.TemporaryDirectory(dir=paths.stored("models")) as folder:
+            unpack_draft(paths.DEMO_DRAFT, Path(folder))
+            yield Path(folder)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: Source
+    draft: Source | None = None
+    target: Source | None = None
+    """Set if the model is itself a pinned draft."""
+
+
+def gguf_path(source: Source) -> Path | None:
+    return source.path if isinstance(source, LocalSource) and not source.path.is_dir() else None
+
+
+def find_model(argument: str, unquantized: bool = False) -> Model:
+    """A pinned name wins over a folder of the same name, which `./NAME` reaches."""
+    lock = load_lock()
+    name = argument.lower()
+    if pair := lock.pairs.get(name):
+        target = pair.unquantized if unquantized and pair.unquantized else pair.target
+        return Model(name, _pinned(lock, target), _pinned(lock, pair.draft))
+
+    name = next((key for key, pinned in lock.checkpoints.items() if pinned.repo.lower() == name), name)
+    if name in (*lock.checkpoints, DEMO_DRAFT) and not ("/" in argument and Path(argument).exists()):
+        targets = [_pinned(lock, pair.target) for pair in lock.pairs.values() if pair.draft == name]
+        return Model(name, _pinned(lock, name), target=targets[0] if targets else None)
+
+    path = Path(argument).expanduser()
+    if argument and path.exists():
+        # A Hub cache keeps a file's name on a link, so only folders are resolved.
+        path = path.resolve() if path.is_dir() else path.absolute()
+        if path.suffix in (".safetensors", ".json") and not path.is_dir():
+            raise DsparkError(f"{argument} is one file of a checkpoint.", f"Pass its folder: {path.parent}")
+        name = path.name if path.is_dir() else path.stem
+        return Model(name, LocalSource(name, path))
+    if REPO_NAME.fullmatch(argument) and not argument.endswith(".gguf") and not path.parent.is_dir():
+        return Model(argument, HubSource(re.sub(".*/", "", argument), pin_repository(argument)))
+
+    names = [*lock.pairs, *lock.checkpoints]
+    close = difflib.get_close_matches(name, names, n=1)
+    raise DsparkError(
+        f"'{argument}' is not a known model, and there is no such file or folder.",
+        f"Did you mean {close[0]}?"
+        if close
+        else f"Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or one of: {', '.join(names)}.",
+    )
+
+
+def _pinned(lock: Lock, name: str) -> Source:
+    return DemoDraft(name) if name == DEMO_DRAFT else HubSource(name, lock.checkpoints[name])
