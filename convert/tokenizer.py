@@ -47,6 +47,7 @@ def tokenizer_fields(folder: Path, config: Config, reporter: Reporter) -> dict[s
         "tokenizer.ggml.token_type": types,
         "tokenizer.ggml.merges": merges,
         "tokenizer.ggml.add_bos_token": adds_bos,
+        "tokenizer.ggml.clean_spaces": settings.get("clean_up_tokenization_spaces") is True,
     }
     fields |= {f"tokenizer.ggml.{kind}_token_id": token for kind, token in special.items()}
     if template:

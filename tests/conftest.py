@@ -1,0 +1,116 @@
+"""Every test has a home of its own. Engines and the Hub cache are the user's, so that they are made only once."""
+
+import functools
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import tiny
+from harness import serving
+from hypothesis import settings
+
+from dspark.cli.sources import find_model
+from dspark.cli.store import stored_gguf
+from dspark.convert.conversion import convert
+from dspark.runtime import paths
+from dspark.runtime.build import CMAKE_FLAGS, build, compile_tree
+from dspark.runtime.lock import load_lock
+from dspark.runtime.source import fetch_source, unpack_source
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+SHARED = {name: paths.stored(name) for name in ("engines", "sources")}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in (("engine", {"engine", "stock_simple"}), ("hub", {"smol"})):
+            if fixtures & set(item.fixturenames):
+                item.add_marker(marker)
+
+
+def make_home(folder):
+    folder.mkdir()
+    for name, shared in SHARED.items():
+        (folder / name).symlink_to(shared, target_is_directory=True)
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("DSPARK_", "LLAMA_"))]:
+            patch.delenv(name)
+        patch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("session") / "home")))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("test") / "模型 é test")))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def engine():
+    return build().resolve()
+
+
+@pytest.fixture(scope="session")
+def upstream(tmp_path_factory):
+    """The pristine llama.cpp source."""
+    pin, tree = load_lock().engine, tmp_path_factory.mktemp("upstream")
+    unpack_source(fetch_source(pin), pin, tree)
+    return tree
+
+
+@pytest.fixture(scope="session")
+def stock_simple(upstream):
+    """Stock llama.cpp's smallest program that generates text. Unoptimised, which is several times quicker to build."""
+    work = SHARED["engines"] / f"test-stock-{load_lock().engine.sha256[:12]}"
+    program = work / "build" / "bin" / "llama-simple"
+    if not program.is_file():
+        shutil.copytree(upstream, work / "source", dirs_exist_ok=True)
+        flags = ("-DCMAKE_BUILD_TYPE=None", "-DLLAMA_BUILD_EXAMPLES=ON", "-DLLAMA_BUILD_TOOLS=OFF", "-DGGML_NATIVE=OFF")
+        compile_tree(work, CMAKE_FLAGS + flags, ("llama-simple",), work / "build.log")
+        shutil.rmtree(work / "source")
+    return program
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """SmolLM2-135M-Instruct's checkpoint."""
+    with find_model("demo").source.opened() as folder:
+        return folder
+
+
+@pytest.fixture(scope="session")
+def demo(smol):
+    model = find_model("demo")
+    return SimpleNamespace(target=stored_gguf(model.source), draft=stored_gguf(model.draft, target=model.source))
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """A tiny AWQ target and its draft, as checkpoints and as w4 files. Read only."""
+    root = tmp_path_factory.mktemp("small")
+    _, weights = tiny.write_awq(root / "awq")
+    draft_weights = tiny.write_draft(root / "dspark")
+    convert(root / "awq", root / "target.gguf")
+    convert(root / "dspark", root / "draft.gguf", target=root / "awq")
+    return SimpleNamespace(
+        awq=root / "awq",
+        dspark=root / "dspark",
+        target=root / "target.gguf",
+        draft=root / "draft.gguf",
+        weights=weights,
+        draft_weights=draft_weights,
+    )
+
+
+@pytest.fixture(scope="session")
+def serve(engine, tmp_path_factory):
+    """`with serve(target, draft, *flags, **launch_settings) as server`."""
+    return functools.partial(serving, engine, tmp_path_factory.mktemp("logs"))

@@ -1,0 +1,15 @@
+// x86 intrinsics through SIMDe, for the kernel variants that this processor lacks.
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#include <simde/x86/fma.h>
+
+// The same instruction in its VEX encoding, which SIMDe does not name.
+#undef _mm256_dpbusd_avx_epi32
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+
+#ifndef _mm512_cvtepi32_ps  // missing before SIMDe 0.8
+inline __m512 _mm512_cvtepi32_ps(__m512i v) {
+    return __builtin_convertvector(reinterpret_cast<int32_t __attribute__((vector_size(64))) &>(v), __m512);
+}
+#endif

@@ -1,0 +1,133 @@
+"""Getting, patching and caching the engine. A one-file project stands in for llama.cpp where a build is needed."""
+
+import hashlib
+import io
+import os
+import re
+import shutil
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+from harness import DSPARK, dspark, refusal
+
+from dspark.runtime import paths
+from dspark.runtime.build import build
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.source import overlay_files, patch_series, patch_source
+
+PROJECT = {
+    "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(small C)\n"
+    "set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)\n"
+    "add_executable(llama-server main.c)\nadd_executable(llama-quantize main.c)\n",
+    "main.c": "int main(void) {\n    return 0;\n}\n",
+    "LICENSE": "MIT",
+    "licenses/OTHER": "MIT",
+}
+PATCH = "--- a/main.c\n+++ b/main.c\n@@ -1,3 +1,3 @@\n int main(void) {\n-    return %d;\n+    return %s;\n }\n"
+
+
+@pytest.fixture
+def archive(tmp_path, monkeypatch):
+    """Already downloaded, in a home with no engine."""
+    monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "模型 é test"))
+    archive = paths.stored("sources") / "llama-cpp-python-0.3.38.tar.gz"
+    with tarfile.open(archive, "w:gz") as tar:
+        for name, text in PROJECT.items():
+            member = tarfile.TarInfo(f"top/vendor/llama.cpp/{name}")
+            member.size = len(text)
+            tar.addfile(member, io.BytesIO(text.encode()))
+    digest = hashlib.sha256(archive.read_bytes()).hexdigest()
+    (tmp_path / "models.lock").write_text(re.sub('\nsha256 = ".*"', f'\nsha256 = "{digest}"', paths.LOCK.read_text()))
+    monkeypatch.setenv("DSPARK_LOCK", str(tmp_path / "models.lock"))
+    return archive
+
+
+@pytest.fixture
+def patch(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "PATCHES", tmp_path / "patches")
+    (tmp_path / "patches/series").mkdir(parents=True)
+    return tmp_path / "patches/series/0001-exit.patch"
+
+
+def exit_code(engine):
+    return subprocess.run([engine / "llama-server"], check=False).returncode
+
+
+def test_builds_are_cached_by_what_went_into_them(patch, archive):
+    patch.write_text(PATCH % (0, 3))
+    first = build()
+    patch.write_text(PATCH % (0, 4))
+    assert [exit_code(engine) for engine in (first, build(), build(stock=True))] == [3, 4, 0]
+    assert (first / "LICENSE").is_file()
+
+    archive.unlink()
+    patch.write_text(PATCH % (0, 3))
+    assert build() == first
+
+
+def test_a_patch_that_does_not_apply_is_named(patch):
+    patch.write_text(PATCH % (9, 3))
+    with pytest.raises(DsparkError, match="0001-exit.patch does not apply"):
+        build()
+
+
+def test_a_compile_error_names_the_log(patch):
+    patch.write_text(PATCH % (0, "undeclared_name"))
+    with pytest.raises(DsparkError, match="undeclared_name") as caught:
+        build()
+    assert "undeclared_name" in Path(re.search(r"log is (.*\.log)", caught.value.remedy)[1]).read_text()
+
+
+def test_two_builds_at_once_compile_once(archive):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*DSPARK, "build", "--stock"], **pipes) for _ in range(2)]
+    (first, first_notes), (second, second_notes) = (process.communicate() for process in processes)
+    assert first == second
+    assert exit_code(Path(first.strip())) == 0
+    assert (first_notes + second_notes).count("Compiling the engine") == 1
+
+
+def test_an_archive_with_another_hash_is_not_built(archive, monkeypatch):
+    archive.write_bytes(archive.read_bytes() + b"\0")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    assert "with its pinned hash" in refusal("build", "--stock")
+
+
+def test_a_missing_compiler_is_named(archive):
+    assert "needs a C++ compiler" in refusal("build", env=os.environ | {"PATH": "", "CXX": ""})
+
+
+def test_a_backend_that_is_not_there():
+    assert "no vulkan backend" in refusal("build", "--backend", "vulkan")
+
+
+def test_the_overlay_replaces_no_upstream_file(upstream):
+    names = [file.relative_to(paths.PATCHES / "overlay") for file in overlay_files()]
+    assert names
+    assert not [name for name in names if (upstream / name).exists() or "dspark" not in str(name)]
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="compares with git")
+def test_the_series_applies_as_git_would_apply_it(upstream, tmp_path):
+    touched = {
+        name for file in patch_series() for name in re.findall(r"^\+\+\+ b/(.*)", file.read_text(), re.MULTILINE)
+    }
+    for tree in ("ours", "git"):
+        for name in touched:
+            (tmp_path / tree / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(upstream / name, tmp_path / tree / name)
+    patch_source(tmp_path / "ours")
+    environment = os.environ | {"GIT_CEILING_DIRECTORIES": str(tmp_path)}
+    subprocess.run(["git", "apply", *patch_series()], cwd=tmp_path / "git", env=environment, check=True)
+    for name in touched:
+        assert (
+            (upstream / name).read_bytes()
+            != (tmp_path / "ours" / name).read_bytes()
+            == (tmp_path / "git" / name).read_bytes()
+        )
+
+
+def test_build_prints_the_engine_folder(engine):
+    assert Path(dspark("build").stdout.strip()).resolve() == engine

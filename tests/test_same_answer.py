@@ -1,0 +1,76 @@
+"""A draft never changes the answer: not one token, count or log-probability."""
+
+from contextlib import ExitStack
+
+import pytest
+import tiny
+
+from dspark.convert.conversion import convert
+
+LENGTHS = ["1", "4", "7", "auto"]
+QUESTION = "Explain DNS in five points"
+SETTINGS = {
+    "greedy": {},
+    "the vendor's sampling": {"temperature": 1, "seed": 7},
+    "filters": {"temperature": 1.5, "top_k": 20, "min_p": 0.02, "top_p": 0.9, "seed": 8},
+    "penalties": {"temperature": 0.6, "repeat_penalty": 1.15, "presence_penalty": 0.5, "logit_bias": {"30": -3}},
+    "grammar": {"temperature": 1, "grammar": "root ::= [a-z ]{200}"},
+    "log-probabilities": {"temperature": 1, "logprobs": True, "top_logprobs": 3},
+    "probabilities after sampling": {"temperature": 1, "n_probs": 3, "post_sampling_probs": True},
+    "stop string": {"temperature": 0.8, "stop": ["er", "an"], "seed": 9},
+}
+
+
+@pytest.fixture(scope="module", params=["demo", "small"])
+def servers(request, serve, demo, small):
+    """One without a draft, then one per length. Their threads differ too."""
+    pair = {"demo": demo, "small": small}[request.param]
+    with ExitStack() as stack:
+        plain = stack.enter_context(serve(pair.target, threads=1, context=512))
+        drafting = (serve(pair.target, pair.draft, draft_length=n, parallel=2, context=512) for n in LENGTHS)
+        yield [plain, *map(stack.enter_context, drafting)]
+
+
+def answer(reply):
+    return reply["choices"], reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_reply_is_the_same(servers, name):
+    settings = SETTINGS[name]
+    plain, *drafted = (server.chat(QUESTION, 45, **settings) for server in servers)
+    assert plain["usage"]["completion_tokens"] > 1
+    for reply in drafted:
+        assert answer(reply) == answer(plain)
+    if "post_sampling_probs" not in settings:
+        assert drafted[0]["timings"]["draft_n"] > 0
+
+
+def test_a_full_context_ends_the_reply_at_the_same_token(servers):
+    for seed in range(3):
+        settings = {"temperature": 3, "seed": seed, "ignore_eos": True}
+        plain, *drafted = (server.complete([50, 60] * 245, -1, **settings) for server in servers)
+        assert plain["truncated"]
+        assert [reply["tokens"] for reply in drafted] == [plain["tokens"]] * len(LENGTHS)
+
+
+def test_seeds_matter(servers):
+    seeded = [servers[-1].complete("the", 16, temperature=1.5, seed=seed, ignore_eos=True) for seed in (1, 2, -1, -1)]
+    assert len({tuple(reply["tokens"]) for reply in seeded}) == 4
+
+
+@pytest.mark.parametrize(("group", "changes"), [(128, {}), (64, {"num_key_value_heads": 1})])
+def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path, group, changes):
+    tiny.write_awq(tmp_path / "awq", group, **changes)
+    convert(tmp_path / "awq", tmp_path / "w4.gguf")
+    prompt = [4 + token * 7 % 290 for token in range(700)]
+    with serve(tmp_path / "w4.gguf", threads=1) as server:
+        whole = server.log_probabilities(prompt, tiny.VOCAB)
+    with serve(
+        tmp_path / "w4.gguf", None, "--ubatch-size", 5, "--no-cache-idle-slots", threads=3, parallel=2
+    ) as server:
+        # Another sequence takes the first cells and then frees them, so that this one's end lies before its start.
+        server.complete([9] * 300, 1, id_slot=1)
+        server.complete(prompt[:200], 1, id_slot=0)
+        server.complete([8], 1, id_slot=1)
+        assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all()

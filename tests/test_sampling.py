@@ -1,0 +1,98 @@
+"""With the draft on, each token is an exact sample of the target's distribution under the request's settings.
+
+The expected distribution is worked out here from the raw log-probabilities. If it is the true one, a token's place in
+it (the probability of all likelier tokens, plus a random part of its own) is uniform on [0, 1].
+"""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+from harness import as_vector
+
+PROMPT = [0, *range(40, 100)]
+N_REPLIES, N_TOKENS = 8, 250
+LIMIT = 1.95
+"""Of the Kolmogorov-Smirnov statistic times the root of the count. Chance passes it once in 1,000 seeds."""
+
+LETTERS = range(68, 94)
+NOT_TEXT = [token for token in range(tiny.VOCAB) if not 4 <= token < 98 and not 260 <= token < 300]
+"""Banned, as the server lists no probabilities for half a character."""
+
+SETTINGS = {
+    "temperature": {"temperature": 0.7},
+    "top-p": {"temperature": 1, "top_p": 0.6},
+    "top-k": {"temperature": 1.3, "top_k": 8},
+    "min-p": {"temperature": 1, "min_p": 0.2},
+    "penalties": {"temperature": 1, "repeat_penalty": 1, "presence_penalty": 1, "frequency_penalty": 0.5},
+    "logit bias": {"temperature": 1, "logit_bias": [[70, 4], [71, 3]]},
+    "grammar": {"temperature": 1, "grammar": "root ::= [a-z]{600}"},
+}
+
+
+@pytest.fixture(scope="module")
+def server(serve, small):
+    with serve(small.target, small.draft, draft_length="4") as server:
+        yield server
+
+
+def distribution(logits, history, settings):
+    logits = logits.copy()
+    logits[NOT_TEXT] = -np.inf
+    for token, bias in settings.get("logit_bias", []):
+        logits[token] += bias
+    for token, count in Counter(history[-64:]).items():
+        logits[token] -= settings.get("presence_penalty", 0) + count * settings.get("frequency_penalty", 0)
+    if "grammar" in settings:
+        logits[[token for token in range(300) if token not in (*LETTERS, 261, *range(267, 300))]] = -np.inf
+
+    order = np.argsort(-logits)
+    weights = np.exp(logits[order] - logits.max())
+    kept = (np.cumsum(weights) - weights < settings.get("top_p", 2) * weights.sum()) & (
+        weights >= settings.get("min_p", 0)
+    )
+    kept[settings.get("top_k", len(kept)) :] = False
+    weights = kept * weights ** (1 / settings["temperature"])
+    return order, weights / weights.sum()
+
+
+def statistic(server, sent, assumed):
+    rng, places, accepted = np.random.default_rng(0), [], 0
+    # End tokens cannot be banned beside a grammar, which rules them out anyway.
+    bias = sent.get("logit_bias", []) + [[token, -1000] for token in NOT_TEXT]
+    for seed in range(N_REPLIES):
+        fields = {"top_p": 1} | sent | {"seed": seed, "n_probs": tiny.VOCAB, "logit_bias": bias}
+        reply = server.complete(PROMPT, N_TOKENS, **fields)
+        accepted += reply["timings"]["draft_n_accepted"]
+        history = list(PROMPT)
+        for token, step in zip(reply["tokens"], reply["completion_probabilities"], strict=True):
+            order, chances = distribution(as_vector(step["top_logprobs"], tiny.VOCAB), history, assumed)
+            rank = order.tolist().index(token)
+            places.append(chances[:rank].sum() + rng.random() * chances[rank])
+            history.append(token)
+    assert len(places) == N_REPLIES * N_TOKENS
+    assert accepted > 10
+    return np.abs(np.sort(places) - (np.arange(len(places)) + 0.5) / len(places)).max() * len(places) ** 0.5
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_replies_follow_the_targets_distribution(server, name):
+    assert statistic(server, SETTINGS[name], SETTINGS[name]) < LIMIT
+
+
+@pytest.mark.parametrize("bias", [{"temperature": 0.8}, {"top_p": 0.9}])
+def test_a_biased_sampler_fails(server, bias):
+    assert statistic(server, {"temperature": 1} | bias, {"temperature": 1}) > LIMIT
+
+
+def test_top_p_keeps_the_same_tokens_as_a_full_sort(serve, demo):
+    with serve(demo.target) as server:
+        chances = np.exp(np.sort(server.log_probabilities("Once upon a", 49152))[::-1])
+        for top_p in (0.0, 0.5, 0.99, 0.999):
+            reply = server.complete(
+                "Once upon a", 1, temperature=1, top_p=top_p, n_probs=49152, post_sampling_probs=True
+            )
+            kept = [entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]]
+            assert len(kept) == pytest.approx(np.searchsorted(np.cumsum(chances) / chances.sum(), top_p) + 1, rel=0.002)
+            np.testing.assert_allclose(kept, chances[: len(kept)] / chances[: len(kept)].sum(), rtol=1e-4)
