@@ -31,6 +31,8 @@ CMAKE_FLAGS = (
     "-DLLAMA_OPENSSL=OFF",
     "-DGGML_METAL=OFF",
 )
+# A step has hundreds of barriers, and OpenMP's each cost a system call. Stock keeps its default.
+PATCHED_FLAGS = (*CMAKE_FLAGS, "-DGGML_OPENMP=OFF")
 COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 INSTALL_COMPILER = {
     "Darwin": "Install one with: xcode-select --install",
@@ -47,10 +49,11 @@ def build(stock: bool = False, reporter: Reporter = SILENT) -> Path:
     pin = load_lock().engine
     # A baseline also needs its own quantized files.
     targets = ("llama-server", "llama-quantize") if stock else ("llama-server",)
+    flags = CMAKE_FLAGS if stock else PATCHED_FLAGS
     additions = [] if stock else [*overlay_files(), *patch_series()]
     key = short_hash(
         pin.sha256,
-        CMAKE_FLAGS,
+        flags,
         targets,
         [(file.relative_to(paths.PATCHES).as_posix(), file.read_bytes()) for file in additions],
         [os.environ.get(name) for name in COMPILER_VARIABLES],
@@ -67,7 +70,7 @@ def build(stock: bool = False, reporter: Reporter = SILENT) -> Path:
             require_space(work, WORK_BYTES, "Compiling the engine", "set DSPARK_HOME to a folder on another disk")
             _prepare(pin, work / "source", stock, reporter)
             reporter.note(f"Compiling the engine, once; this takes minutes. Log: {engine.with_suffix('.log')}")
-            binaries = compile_tree(work, CMAKE_FLAGS, targets, engine.with_suffix(".log"), reporter)
+            binaries = compile_tree(work, flags, targets, engine.with_suffix(".log"), reporter)
             shutil.copyfile(work / "source" / "LICENSE", binaries / "LICENSE")
             shutil.copytree(work / "source" / "licenses", binaries / "licenses", dirs_exist_ok=True)
             shutil.rmtree(engine, ignore_errors=True)

@@ -32,6 +32,8 @@ def server_command(engine: Path, launch: Launch, host: str, port: int) -> list[s
     command += ["--ctx-size", str(launch.context), "--parallel", str(launch.parallel), "--kv-unified"]
     # Fitting loads every model twice, and the server runs a step at start even without a warm-up.
     command += ["--fit", "off", "--no-warmup", "--reasoning", "off", *VENDOR_SAMPLING]
+    # Larger batches only make buffers larger. At llama.cpp's own --poll, threads spin on long after a reply.
+    command += ["--batch-size", "512", "--poll", "2"]
     if launch.threads:
         command += ["--threads", str(launch.threads)]
     if launch.draft:

@@ -1,9 +1,15 @@
 #include "dspark-args.h"
 
-#include <cstdio>
+#include <cerrno>
 #include <cstdlib>
 #include <stdexcept>
 #include <thread>
+
+#ifdef _WIN32
+#    include <io.h>
+#else
+#    include <unistd.h>
+#endif
 
 static int at_least(int value, int lowest) {
     if (value < lowest) {
@@ -26,7 +32,9 @@ static void set_length(common_params & params, const std::string & value) {
 // A pipe closes however its writer ends, so this covers SIGKILL too, on every system.
 static void exit_with_stdin(common_params &) {
     std::thread([] {
-        while (std::getchar() != EOF) {
+        // not stdio, whose lock would keep exit() waiting
+        char byte;
+        for (auto n = read(0, &byte, 1); n > 0 || (n < 0 && errno == EINTR); n = read(0, &byte, 1)) {
         }
         std::_Exit(0);
     }).detach();

@@ -19,6 +19,7 @@ using namespace simd;
 namespace {
 
 constexpr int      STRIP       = 2 * LANES;  // keys, or elements of the values, side by side in a strip
+constexpr int      TURN        = 32;         // steps of a product between prefetches
 constexpr uint16_t HALF_MASKED = 0xfc00;     // minus infinity
 
 // A partial result is head_size weighted sums, then these two.
@@ -56,22 +57,47 @@ struct workspace {
     }
 };
 
+// Cache rows that are needed soon. Fetched a few at a time between products, they arrive while the core is busy.
+struct upcoming {
+    const char * const * next;
+    const char * const * end;
+    int                  row_bytes;
+    int                  per_turn = 0;
+
+    DSPARK_INLINE void fetch(int n_rows) {
+        for (; n_rows > 0 && next < end; --n_rows, ++next) {
+            for (int line = 0; line < row_bytes; line += 64) {
+                prefetch(*next + line);
+            }
+        }
+    }
+};
+
 // out[row][0..STRIP) = the sum over i of left[row][i] * strip[i][0..STRIP)
 template <int ROWS>
-void multiply_tile(const float * left, int left_stride, const float * strip, int depth, float * out, int out_stride) {
+void multiply_tile(const float * left,
+                   int           left_stride,
+                   const float * strip,
+                   int           depth,
+                   float *       out,
+                   int           out_stride,
+                   upcoming &    ahead) {
     floats sums[ROWS][2];
     DSPARK_UNROLL
     for (int row = 0; row < ROWS; ++row) {
         sums[row][0] = sums[row][1] = splat(0.0f);
     }
-    for (int i = 0; i < depth; ++i) {
-        const floats low  = load(strip + i * STRIP);
-        const floats high = load(strip + i * STRIP + LANES);
-        DSPARK_UNROLL
-        for (int row = 0; row < ROWS; ++row) {
-            const floats x = splat(left[row * left_stride + i]);
-            sums[row][0]   = fma(x, low, sums[row][0]);
-            sums[row][1]   = fma(x, high, sums[row][1]);
+    for (int turn = 0; turn < depth; turn += TURN) {
+        ahead.fetch(ahead.per_turn);
+        for (int i = turn, end = std::min(turn + TURN, depth); i < end; ++i) {
+            const floats low  = load(strip + i * STRIP);
+            const floats high = load(strip + i * STRIP + LANES);
+            DSPARK_UNROLL
+            for (int row = 0; row < ROWS; ++row) {
+                const floats x = splat(left[row * left_stride + i]);
+                sums[row][0]   = fma(x, low, sums[row][0]);
+                sums[row][1]   = fma(x, high, sums[row][1]);
+            }
         }
     }
     DSPARK_UNROLL
@@ -87,13 +113,18 @@ void multiply_strip(const float * left,
                     const float * strip,
                     int           depth,
                     float *       out,
-                    int           out_stride) {
+                    int           out_stride,
+                    upcoming      ahead) {
     static constexpr decltype(&multiply_tile<1>) tiles[] = { multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
                                                              multiply_tile<4>, multiply_tile<5>, multiply_tile<6> };
+    int                                          n_tiles = (n_rows + 5) / 6;
+    const int                                    n_turns = n_tiles * ((depth + TURN - 1) / TURN);
+    ahead.per_turn                                       = (ahead.end - ahead.next + n_turns - 1) / n_turns;
+
     // even tiles: one with few rows would wait on its own sums
-    for (int row = 0, n_tiles = (n_rows + 5) / 6; n_tiles > 0; --n_tiles) {
+    for (int row = 0; n_tiles > 0; --n_tiles) {
         const int rows = (n_rows - row) / n_tiles;
-        tiles[rows - 1](left + row * left_stride, left_stride, strip, depth, out + row * out_stride, out_stride);
+        tiles[rows - 1](left + row * left_stride, left_stride, strip, depth, out + row * out_stride, out_stride, ahead);
         row += rows;
     }
 }
@@ -228,57 +259,58 @@ struct run {
 
     int n_spans() const { return (n_visible + SPAN_KEYS - 1) / SPAN_KEYS; }
 
-    size_t cell(int visible) const {
-        const int column = w.columns[std::min(visible, n_visible - 1)];
-        return a.cells ? a.cells[column] : column;
-    }
+    // The rows of one span in the keys or the values. Past the last visible one, that one repeats.
+    struct span_rows {
+        const char * rows[SPAN_KEYS];
+        int          count;
+        int          row_bytes;
 
-    void prefetch_row(const char * row) const {
-        for (int line = 0; line < 2 * a.head_size; line += 64) {
-            prefetch(row + line);
-        }
-    }
-
-    void score_keys(int first, int n_padded) const {
-        for (int key = 0; key < n_padded; key += STRIP) {
-            const char * keys[STRIP];
-            for (int i = 0; i < STRIP; ++i) {
-                keys[i] = a.keys + cell(first + key + i) * a.key_stride;
-                prefetch_row(a.keys + cell(first + key + i + STRIP) * a.key_stride);
-                prefetch_row(a.values + cell(first + key + i) * a.value_stride);
+        span_rows(const run & r, int span, const char * cache, size_t stride) :
+            count(std::clamp(r.n_visible - span * SPAN_KEYS, 0, SPAN_KEYS)),
+            row_bytes(2 * r.a.head_size) {
+            for (int i = 0; i < count; ++i) {
+                const int column = r.w.columns[span * SPAN_KEYS + i];
+                rows[i]          = cache + (r.a.cells ? r.a.cells[column] : column) * stride;
             }
-            transpose_keys(keys, a.head_size, w.strip);
-            multiply_strip(w.queries, a.head_size, n_queries(), w.strip, a.head_size, w.scores + key, SPAN_KEYS);
+            std::fill(rows + count, rows + SPAN_KEYS, count > 0 ? rows[count - 1] : cache);
+        }
+
+        upcoming part(int begin, int end) const {
+            return { rows + std::min(begin, count), rows + std::min(end, count), row_bytes };
+        }
+    };
+
+    void score_keys(const span_rows & keys, const span_rows & values) const {
+        for (int key = 0; key < keys.count; key += STRIP) {
+            transpose_keys(keys.rows + key, a.head_size, w.strip);
+            multiply_strip(w.queries, a.head_size, n_queries(), w.strip, a.head_size, w.scores + key, SPAN_KEYS,
+                           values.part(key, key + STRIP));
         }
     }
 
-    void sum_values(int first, int n_keys, float * out) const {
-        const char * values[SPAN_KEYS];
-        for (int key = 0; key < n_keys; ++key) {
-            values[key] = a.values + cell(first + key) * a.value_stride;
-        }
+    void sum_values(const span_rows & values, const span_rows & next_keys, float * out) const {
         for (int i = 0; i < a.head_size; i += STRIP) {
-            for (int key = 0; key < n_keys; ++key) {
+            for (int key = 0; key < values.count; ++key) {
                 for (int part = 0; part < STRIP; part += LANES) {
                     store(w.strip + key * STRIP + part,
-                          widen_halves([&](int h) { return load128(values[key] + 2 * (i + part + 8 * h)); }));
+                          widen_halves([&](int h) { return load128(values.rows[key] + 2 * (i + part + 8 * h)); }));
                 }
             }
-            const int n_ahead = std::min(n_visible - first - SPAN_KEYS, (i + STRIP) * SPAN_KEYS / a.head_size);
-            for (int key = i * SPAN_KEYS / a.head_size; key < n_ahead; ++key) {
-                prefetch_row(a.keys + cell(first + SPAN_KEYS + key) * a.key_stride);
-            }
-            multiply_strip(w.scores, SPAN_KEYS, n_queries(), w.strip, n_keys, out + i, partial_size(a));
+            multiply_strip(w.scores, SPAN_KEYS, n_queries(), w.strip, values.count, out + i, partial_size(a),
+                           next_keys.part(i * SPAN_KEYS / a.head_size, (i + STRIP) * SPAN_KEYS / a.head_size));
         }
     }
 
-    // Writes one partial result per query.
-    void attend_span(int span, float * out) const {
-        const int first    = span * SPAN_KEYS;
-        const int n_keys   = std::min(SPAN_KEYS, n_visible - first);
-        const int n_padded = (n_keys + STRIP - 1) / STRIP * STRIP;
+    // Writes one partial result per query. `is_first` if this thread did not do the span before it.
+    void attend_span(int span, bool is_first, float * out) const {
+        const span_rows keys(*this, span, a.keys, a.key_stride);
+        const span_rows values(*this, span, a.values, a.value_stride);
+        const int       first    = span * SPAN_KEYS;
+        const int       n_keys   = keys.count;
+        const int       n_padded = (n_keys + STRIP - 1) / STRIP * STRIP;
 
-        score_keys(first, n_padded);
+        keys.part(0, is_first ? n_keys : 0).fetch(n_keys);
+        score_keys(keys, values);
         for (int token = first_token, query = 0; token < end_token; ++token) {
             float bias[SPAN_KEYS];
             for (int key = 0; key < n_padded; ++key) {
@@ -288,7 +320,7 @@ struct run {
                 weigh(w.scores + query * SPAN_KEYS, bias, n_padded, out + query * partial_size(a) + a.head_size);
             }
         }
-        sum_values(first, n_keys, out);
+        sum_values(values, span_rows(*this, span + 1, a.keys, a.key_stride), out);
     }
 
     void clear(float * out) const {
@@ -319,7 +351,7 @@ void attend(const attention & a, char * scratch) {
         const run r(a, w, token);
         r.clear(w.total);
         for (int span = 0; span < r.n_spans(); ++span) {
-            r.attend_span(span, w.span);
+            r.attend_span(span, span == 0, w.span);
             for (int query = 0; query < r.n_queries(); ++query) {
                 merge(w.total + query * partial_size(a), w.span + query * partial_size(a), a.head_size);
             }
@@ -335,8 +367,9 @@ void attend_part(const attention & a, char * scratch, float * partials, int part
     const workspace w(a, scratch);
     for (int token = 0; token < a.n_tokens;) {
         const run r(a, w, token);
-        for (int span = r.n_spans() * part / n_parts; span < r.n_spans() * (part + 1) / n_parts; ++span) {
-            r.attend_span(span, partial_at(a, partials, span, r.first_query()));
+        const int first = r.n_spans() * part / n_parts;
+        for (int span = first; span < r.n_spans() * (part + 1) / n_parts; ++span) {
+            r.attend_span(span, span == first, partial_at(a, partials, span, r.first_query()));
         }
         for (int span = r.n_spans(); part == 0 && span < max_spans(a); ++span) {
             r.clear(partial_at(a, partials, span, r.first_query()));
