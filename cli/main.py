@@ -1,5 +1,6 @@
 """The dspark command. Turns errors into a message and an exit code."""
 
+import importlib
 import io
 import os
 import signal
@@ -9,17 +10,23 @@ from typing import Annotated
 
 import typer
 
-from dspark.cli.chat import chat
-from dspark.cli.models import build, convert, fetch
-from dspark.cli.serve import EngineCommand, serve
+from dspark.cli.options import EngineCommand
 from dspark.runtime.errors import DsparkError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(chat)
-app.command(cls=EngineCommand)(serve)
-app.command()(fetch)
-app.command()(convert)
-app.command()(build)
+COMMANDS = {
+    "chat": "chat:chat",
+    "serve": "serve:serve",
+    "fetch": "models:fetch",
+    "convert": "models:convert",
+    "quantize": "quantize:quantize",
+    "build": "models:build",
+    "bench": "bench:bench",
+    "eval": "evaluate:evaluate",
+    "list": "storage:list_models",
+    "rm": "storage:remove",
+    "clean": "storage:clean",
+}
+TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
 
 
 def _print_version(asked: bool) -> None:
@@ -30,7 +37,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -43,6 +49,17 @@ def _options(
       dspark chat          chat with MiniCPM5-2B
       dspark serve         serve it to local apps
     """
+
+
+def _app(first_argument: str | None) -> typer.Typer:
+    """Imports only the command that was asked for, which keeps a start short."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_options)
+    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
+        module, function = COMMANDS[name].split(":")
+        command = getattr(importlib.import_module(f"dspark.cli.{module}"), function)
+        app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else None)(command)
+    return app
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -58,7 +75,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
     try:
-        app()
+        _app(next(iter(sys.argv[1:]), None))()
     except DsparkError as error:
         sys.exit(f"Error: {error}")
     except OSError as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer.core import TyperCommand
 
 from dspark.cli.console import REPORTER
 from dspark.cli.sources import find_model
@@ -16,6 +17,16 @@ from dspark.runtime.fit import check_files_fit, require_target
 from dspark.runtime.header import Header, read_header
 
 DRAFT_LENGTHS = ("auto", *"01234567")
+ENGINE_ARGUMENTS = "dspark.engine_arguments"
+
+
+class EngineCommand(TyperCommand):
+    """Sets aside what follows `--`, which the parser would take for MODEL."""
+
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        end = args.index("--") if "--" in args else len(args)
+        ctx.meta[ENGINE_ARGUMENTS] = tuple(args[end + 1 :])
+        return super().parse_args(ctx, args[:end])
 
 
 class Backend(StrEnum):

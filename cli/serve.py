@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from dspark.cli import options
 from dspark.cli.console import REPORTER
@@ -21,17 +20,7 @@ from dspark.runtime.command import DEFAULT_CONTEXT, server_command
 from dspark.runtime.engine import LOOPBACK, claim_port, running
 from dspark.runtime.errors import DsparkError
 
-ENGINE_ARGUMENTS = "dspark.engine_arguments"
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file")
-
-
-class EngineCommand(TyperCommand):
-    """Sets aside what follows `--`, which the parser would take for MODEL."""
-
-    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
-        end = args.index("--") if "--" in args else len(args)
-        ctx.meta[ENGINE_ARGUMENTS] = tuple(args[end + 1 :])
-        return super().parse_args(ctx, args[:end])
 
 
 def serve(
@@ -55,7 +44,7 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI and Anthropic APIs. Arguments after -- go to llama-server."""
     run = RunOptions(model, draft, no_draft, draft_length, ctx, threads, backend)
-    extra = context.meta[ENGINE_ARGUMENTS]
+    extra = context.meta[options.ENGINE_ARGUMENTS]
     if taken := [flag for flag in OUR_FLAGS if flag in extra]:
         raise DsparkError(
             f"{taken[0]} cannot go to llama-server directly.", "Use --host, --port and --api-key-file before --."

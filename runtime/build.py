@@ -33,6 +33,8 @@ CMAKE_FLAGS = (
 )
 # A step has hundreds of barriers, and OpenMP's each cost a system call. Stock keeps its default.
 PATCHED_FLAGS = (*CMAKE_FLAGS, "-DGGML_OPENMP=OFF")
+STOCK_TARGETS = ("llama-server", "llama-quantize")  # a baseline needs its own quantized files
+PATCHED_TARGETS = (*STOCK_TARGETS, "llama-imatrix")
 COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 INSTALL_COMPILER = {
     "Darwin": "Install one with: xcode-select --install",
@@ -40,15 +42,23 @@ INSTALL_COMPILER = {
 }
 
 
+def program_path(engine: Path, name: str) -> Path:
+    return engine / (f"{name}.exe" if os.name == "nt" else name)
+
+
 def server_path(engine: Path) -> Path:
-    return engine / ("llama-server.exe" if os.name == "nt" else "llama-server")
+    return program_path(engine, "llama-server")
 
 
 def build(stock: bool = False, reporter: Reporter = SILENT) -> Path:
     """Returns the folder that holds llama-server, and compiles it first if need be."""
+    if not stock and (chosen := os.environ.get("DSPARK_ENGINE")):
+        if not server_path(Path(chosen)).is_file():
+            raise DsparkError(f"DSPARK_ENGINE={chosen} holds no llama-server.", "Correct it, or unset it.")
+        return Path(chosen).absolute()
+
     pin = load_lock().engine
-    # A baseline also needs its own quantized files.
-    targets = ("llama-server", "llama-quantize") if stock else ("llama-server",)
+    targets = STOCK_TARGETS if stock else PATCHED_TARGETS
     flags = CMAKE_FLAGS if stock else PATCHED_FLAGS
     additions = [] if stock else [*overlay_files(), *patch_series()]
     key = short_hash(

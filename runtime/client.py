@@ -2,8 +2,8 @@
 
 import http.client
 import json
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,28 +52,45 @@ class Client:
             except (OSError, http.client.HTTPException):
                 return False
 
+    def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """One JSON reply. With a body, the request is a POST."""
+        with self._response(route, body) as response:
+            return json.loads(response.read().decode(errors="replace"))
+
+    def stream(self, route: str, body: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """The chunks of an OpenAI-style stream. Closing the generator stops the reply."""
+        with self._response(route, body | {"stream": True}) as response:
+            for line in response:
+                if line.startswith(b"data: [DONE]"):
+                    return
+                if line.startswith(b"data: {"):
+                    if "error" in (chunk := json.loads(line[6:].decode(errors="replace"))):
+                        raise _refusal(chunk["error"])
+                    yield chunk
+            raise EOFError
+
     def chat(self, request: dict[str, Any]) -> Generator[Text | Summary, None, None]:
         """Streams a reply, with its Summary last. Closing the generator stops the reply."""
+        with closing(self.stream("/v1/chat/completions", request)) as chunks:
+            for chunk in chunks:
+                yield from _events(chunk)
+
+    @contextmanager
+    def _response(self, route: str, body: dict[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
         with closing(http.client.HTTPConnection(self.host, self.port)) as connection:
             try:
-                connection.request("POST", "/v1/chat/completions", json.dumps(request | {"stream": True}), headers)
+                connection.request(method, route, data, headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise _refusal(json.load(response)["error"])
-                    for line in response:
-                        if line.startswith(b"data: {"):
-                            yield from _events(json.loads(line[6:]))
-                        elif line.startswith(b"data: [DONE]"):
-                            return
-            except (OSError, http.client.HTTPException):
-                pass
-        raise Disconnected("The engine broke off its reply.", "Run the command again.")
+                    yield response
+            except (OSError, EOFError, http.client.HTTPException) as error:
+                raise Disconnected("The engine broke off its reply.", "Run the command again.") from error
 
 
 def _events(chunk: dict[str, Any]) -> list[Text | Summary]:
-    if "error" in chunk:
-        raise _refusal(chunk["error"])
     events: list[Text | Summary] = []
     for choice in chunk.get("choices", []):
         for key in ("reasoning_content", "content"):

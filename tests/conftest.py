@@ -42,7 +42,8 @@ def make_home(folder):
 def session_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("DSPARK_", "LLAMA_"))]:
-            patch.delenv(name)
+            if name != "DSPARK_ENGINE":
+                patch.delenv(name)
         patch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("session") / "home")))
         yield folder
 
