@@ -7,7 +7,7 @@ import typer
 
 from dspark.cli.console import REPORTER
 from dspark.cli.options import Backend, BackendOption, ModelArgument, require_cpu
-from dspark.cli.sources import DEFAULT_MODEL, DemoDraft, find_model, gguf_path
+from dspark.cli.sources import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.cli.store import convert_to, stored_gguf
 from dspark.runtime.build import build as build_engine
 from dspark.runtime.errors import DsparkError
@@ -16,7 +16,7 @@ from dspark.runtime.source import fetch_source
 
 
 def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
-    """Download and verify a model, its draft and the engine's source, for use offline. Prints the models' folders."""
+    """Download and verify a model, its draft and the engine's source, for use offline. Prints the models' paths."""
     found = find_model(model)
     for source in (found.source, found.draft):
         if source and not isinstance(source, DemoDraft):
@@ -50,7 +50,7 @@ def convert(
     file_type, head = file_type and file_type.lower(), head and head.lower()
     check_types(file_type, head)
     found = find_model(model, unquantized=file_type not in (None, "w4", "portable"))
-    if gguf_path(found.source):
+    if found.source.is_gguf:
         raise DsparkError(
             f"{model} is a file, and convert takes a checkpoint folder.",
             f"A GGUF file runs as it is: dspark chat {model}",

@@ -1,6 +1,7 @@
 """What a MODEL argument names: a pinned model, a Hub repository, a checkpoint folder or a GGUF file."""
 
 import difflib
+import functools
 import re
 import tempfile
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.fetch import fetch
 from dspark.runtime.files import short_hash
 from dspark.runtime.hub import REPO_NAME, pin_repository
+from dspark.runtime.listing import with_all_files
 from dspark.runtime.lock import Lock, PinnedCheckpoint, load_lock
 
 DEFAULT_MODEL = "minicpm5-2b"
@@ -30,6 +32,11 @@ class Source(ABC):
         """As recorded in a converted file."""
         return self.name
 
+    @property
+    def is_gguf(self) -> bool:
+        """Whether it runs as it is."""
+        return False
+
     @abstractmethod
     def key(self) -> str:
         """Changes when the contents do. Costs no download and no hashing of weights."""
@@ -43,6 +50,10 @@ class Source(ABC):
 @dataclass(frozen=True)
 class LocalSource(Source):
     path: Path
+
+    @property
+    def is_gguf(self) -> bool:
+        return not self.path.is_dir()
 
     def key(self) -> str:
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
@@ -58,6 +69,8 @@ class LocalSource(Source):
 @dataclass(frozen=True)
 class HubSource(Source):
     pinned: PinnedCheckpoint
+    notice: str | None = None
+    lists_all_files: bool = True
 
     @property
     def origin(self) -> str:
@@ -68,7 +81,31 @@ class HubSource(Source):
 
     @contextmanager
     def opened(self) -> Iterator[Path]:
-        yield fetch(self.pinned, REPORTER)
+        if self.notice:
+            _note_once(self.notice)
+        yield fetch(self.pinned if self.lists_all_files else with_all_files(self.pinned), REPORTER)
+
+
+@functools.cache
+def _note_once(text: str) -> None:
+    REPORTER.note(text)
+
+
+@dataclass(frozen=True)
+class HubGguf(HubSource):
+    """One ready file of a repository."""
+
+    @property
+    def is_gguf(self) -> bool:
+        return True
+
+    def key(self) -> str:
+        return short_hash(self.origin, *self.pinned.files)
+
+    @contextmanager
+    def opened(self) -> Iterator[Path]:
+        with super().opened() as folder:
+            yield folder.joinpath(*self.pinned.files)
 
 
 @dataclass(frozen=True)
@@ -98,7 +135,7 @@ class Model:
 
 
 def gguf_path(source: Source) -> Path | None:
-    return source.path if isinstance(source, LocalSource) and not source.path.is_dir() else None
+    return source.path if isinstance(source, LocalSource) and source.is_gguf else None
 
 
 def find_model(argument: str, unquantized: bool = False) -> Model:
@@ -136,4 +173,8 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
 
 
 def _pinned(lock: Lock, name: str) -> Source:
-    return DemoDraft(name) if name == DEMO_DRAFT else HubSource(name, lock.checkpoints[name])
+    if name == DEMO_DRAFT:
+        return DemoDraft(name)
+    pinned = lock.checkpoints[name]
+    kind = HubGguf if [Path(file).suffix for file in pinned.files] == [".gguf"] else HubSource
+    return kind(name, pinned, lock.notices.get(name), name not in lock.incomplete)

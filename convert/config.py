@@ -61,6 +61,12 @@ class Config:
             raise self.wrong(key, "a positive number")
         return float(value)
 
+    def switch(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.wrong(key, "true or false")
+        return value
+
     def section(self, key: str) -> "Config":
         value = self.get(key, {})
         if not isinstance(value, dict):

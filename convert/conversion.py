@@ -36,6 +36,10 @@ def check_output(output: Path, target: Path | None = None) -> None:
         raise DsparkError(f"{output} is the draft's target.", "Name another output.")
 
 
+def default_type(checkpoint: Checkpoint) -> str:
+    return "w4" if checkpoint.is_draft or checkpoint.is_quantized else "q8_0"
+
+
 def convert(
     folder: Path,
     output: Path,
@@ -51,7 +55,7 @@ def convert(
     folder or a GGUF file. `source` is recorded in the file, as `repo@revision`; it defaults to the folder's name.
     """
     checkpoint = Checkpoint(folder)
-    file_type = file_type or ("w4" if checkpoint.is_draft or checkpoint.is_quantized else "q8_0")
+    file_type = file_type or default_type(checkpoint)
     check_types(file_type, head)
     check_output(output, target)
 

@@ -4,13 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark.convert.architectures import architecture_of
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
-from dspark.convert.target import output_head, read_target
+from dspark.convert.target import output_head
 from dspark.convert.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
-from dspark.convert.weights import GgufWeights, PlainWeights, Weights
+from dspark.convert.weights import GgufWeights, PlainWeights, RotaryWeights, Weights
 from dspark.convert.writer import Plan
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.fit import DRAFT_ARCHITECTURE, TargetTraits, check_fit, require_target, traits_of
@@ -20,6 +24,14 @@ from dspark.runtime.progress import Reporter
 CONFIDENCE = "confidence_head.proj"
 TARGET_COPIES = {"embed_tokens.weight", "lm_head.weight"}
 """Some drafts carry these; the engine uses the target's."""
+ROTATED = tuple(f"attn_{part}.weight" for part in ("q", "k", "q_norm", "k_norm"))
+
+
+class HalfSplitWeights(RotaryWeights):
+    """The opposite order, for a draft that rotates neighbouring rows: llama.cpp's drafts rotate a head's halves."""
+
+    def _reordered(self, data: NDArray[np.generic]) -> NDArray[np.generic]:
+        return data.reshape(-1, self._head_size // 2, 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
 
 
 @dataclass(frozen=True)
@@ -35,8 +47,9 @@ class Target:
     def open(cls, path: Path, reporter: Reporter) -> "Target":
         if path.is_dir():
             checkpoint = Checkpoint(path)
-            size = read_target(checkpoint)
-            traits = TargetTraits(size.width, size.vocabulary, size.layers)
+            model = architecture_of(checkpoint)
+            size = model.size
+            traits = TargetTraits(size.width, size.vocabulary, size.layers, architecture=model.name)
             tokenizer = tokenizer_fields(path, checkpoint.config, reporter)
             return cls(str(path), traits, tokenizer, output_head(checkpoint, size))
 
@@ -87,13 +100,17 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
     tensors = _tensors(size, len(taps), config.count("markov_rank"), has_confidence)
     checkpoint.require(list(tensors))
     checkpoint.refuse_others({*tensors, *TARGET_COPIES})
+    rotates_neighbours = not config.switch("rope_is_neox_style", True)
     for source, (name, shape) in tensors.items():
         usual = BY_NAME[file_type]
         if len(shape) == 1 or (name == "conf_proj.weight" and usual.block > 1):
             usual = F32
         elif name.startswith("markov") and usual.block > 1:
             usual = Q8_0  # only a few rows are read per token
-        plan.add(name, PlainWeights(checkpoint.tensor(source, shape)), first_fitting(shape[-1], usual))
+        weights: Weights = PlainWeights(checkpoint.tensor(source, shape))
+        if rotates_neighbours and name.endswith(ROTATED):
+            weights = HalfSplitWeights(weights, size.head_size)
+        plan.add(name, weights, first_fitting(shape[-1], usual))
 
     # The head is the largest part of a round's drafting, and a rough copy proposes nearly the same tokens.
     if target.head and (head or file_type == "w4"):
@@ -106,7 +123,6 @@ def _refuse_other_kinds(checkpoint: Checkpoint, config: Config, size: Dimensions
     supported = {
         "markov_head_type": "vanilla",
         "draft_vocab_size": size.vocabulary,
-        "rope_is_neox_style": True,
         "use_sliding_window": False,
         "attention_bias": False,
     }
@@ -121,7 +137,7 @@ def _refuse_other_kinds(checkpoint: Checkpoint, config: Config, size: Dimensions
 
 
 def _tensors(size: Dimensions, n_taps: int, rank: int, has_confidence: bool) -> dict[str, tuple[str, tuple[int, ...]]]:
-    """By name in the checkpoint: the GGUF name and the shape. Rotation is half-split here, so no rows move."""
+    """By name in the checkpoint: the GGUF name and the shape."""
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {
         "fc.weight": ("fc.weight", (size.width, size.width * n_taps)),
         "hidden_norm.weight": ("enc.output_norm.weight", (size.width,)),
@@ -132,7 +148,7 @@ def _tensors(size: Dimensions, n_taps: int, rank: int, has_confidence: bool) -> 
     if has_confidence:
         tensors[f"{CONFIDENCE}.weight"] = ("conf_proj.weight", (1, size.width + rank))
         tensors[f"{CONFIDENCE}.bias"] = ("conf_proj.bias", (1,))
-    parts = size.layer_tensors() | {f"self_attn.{x}_norm": (f"attn_{x}_norm", (size.head_size,)) for x in "qk"}
+    parts = size.layer_tensors() | size.head_norms()
     for layer in range(size.layers):
         for part, (name, shape) in parts.items():
             tensors[f"layers.{layer}.{part}.weight"] = (f"blk.{layer}.{name}.weight", shape)

@@ -1,11 +1,13 @@
-"""A Llama checkpoint, plain or AWQ, as GGUF metadata and tensors."""
+"""A target checkpoint, plain or AWQ, as GGUF metadata and tensors."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dspark.convert import awq
+from dspark.convert.architectures import USE_STOCK_CONVERTER, Llama, architecture_of
 from dspark.convert.awq import AwqWeights
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.encodings import BY_NAME, F32, Q5_0, Q8_0, W4, W6, Encoding, first_fitting
@@ -16,38 +18,31 @@ from dspark.convert.writer import Plan
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.progress import Reporter
 
-EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_target(checkpoint: Checkpoint) -> Dimensions:
-    if checkpoint.architecture != "LlamaForCausalLM":
-        raise DsparkError(
-            f"{checkpoint.folder} holds a {checkpoint.architecture}, and a target must be a LlamaForCausalLM.",
-            "Convert it with llama.cpp's converter, and pass the GGUF file.",
-        )
-    return Dimensions.read(checkpoint.config)
-
-
-def is_tied(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get("tie_word_embeddings", False) is True
+    return architecture_of(checkpoint).size
 
 
 def output_head(checkpoint: Checkpoint, size: Dimensions) -> Weights:
-    return PlainWeights(checkpoint.tensor(EMBEDDING if is_tied(checkpoint) else HEAD, (size.vocabulary, size.width)))
+    name = EMBEDDING if architecture_of(checkpoint).is_tied else HEAD
+    return PlainWeights(checkpoint.tensor(name, (size.vocabulary, size.width)))
 
 
 def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, reporter: Reporter) -> Plan:
-    size = read_target(checkpoint)
+    model = architecture_of(checkpoint)
+    size = model.size
     awq.check_quantization(checkpoint)
     if file_type in ("w4", "portable") and not checkpoint.is_quantized:
         raise DsparkError(
             f"--type {file_type} holds the weights of a 4-bit AWQ checkpoint, and {checkpoint.folder} is not one.",
-            "Use --type q8_0, bf16 or f16.",
+            "Use --type q8_0, bf16 or f16, or round it to 4 bits with dspark quantize --type w4.",
         )
-    _check_names(checkpoint, size)
+    _check_names(checkpoint, model)
 
-    plan = Plan("llama", file_type, size.fields("llama"))
-    _add_rope_scaling(plan, size)
+    plan = Plan(model.name, file_type, model.fields())
+    _add_rope_scaling(plan, model)
     plan.tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter)
 
     usual = Q8_0 if file_type in ("w4", "portable") else BY_NAME[file_type]
@@ -58,7 +53,7 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
 
     n_portable = 0
     for layer in range(size.layers):
-        for part, (name, shape) in size.layer_tensors().items():
+        for part, (name, shape) in model.layer_tensors(layer).items():
             stem = f"model.layers.{layer}.{part}"
             weights, encoding = _layer_weights(checkpoint, stem, shape, file_type, usual)
             n_portable += file_type == "w4" and encoding == Q5_0
@@ -66,14 +61,16 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
             if f"{stem}.bias" in checkpoint.tensors:
                 tensors["bias"] = (PlainWeights(checkpoint.tensor(f"{stem}.bias", shape[:1])), F32)
             for suffix, (weights, encoding) in tensors.items():
-                rotary = RotaryWeights(weights, size.head_size) if name in ("attn_q", "attn_k") else weights
+                is_reordered = model.rotates_neighbours and name in ("attn_q", "attn_k")
+                rotary = RotaryWeights(weights, size.head_size) if is_reordered else weights
                 plan.add(f"blk.{layer}.{name}.{suffix}", rotary, encoding)
     if n_portable:
         reporter.note(f"{n_portable} tensors take the portable form: w4 needs widths of 256 and groups of 128.")
 
-    plan.add("output_norm.weight", PlainWeights(checkpoint.tensor(NORM, (size.width,))), F32)
+    norm, name = model.final_norm
+    plan.add(name, PlainWeights(checkpoint.tensor(norm, (size.width,))), F32)
     # A tied head gets a copy when its type is coarser: only a few rows of the embedding are read per step.
-    if not is_tied(checkpoint) or head_type != embedding_type:
+    if not model.is_tied or head_type != embedding_type:
         plan.add("output.weight", output_head(checkpoint, size), head_type)
     return plan
 
@@ -81,6 +78,9 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
 def _layer_weights(
     checkpoint: Checkpoint, stem: str, shape: tuple[int, ...], file_type: str, usual: Encoding
 ) -> tuple[Weights, Encoding]:
+    if len(shape) == 3:
+        # A convolution's kernels, one per channel. llama.cpp takes them as a matrix, and in F32 only.
+        return PlainWeights(replace(checkpoint.tensor(f"{stem}.weight", shape), shape=(shape[0], shape[2]))), F32
     if len(shape) == 1 or f"{stem}.qweight" not in checkpoint.tensors:
         plain = PlainWeights(checkpoint.tensor(f"{stem}.weight", shape))
         return plain, F32 if len(shape) == 1 else first_fitting(shape[1], usual)
@@ -90,24 +90,32 @@ def _layer_weights(
     return weights, W4 if file_type == "w4" and weights.fits_w4 else Q5_0
 
 
-def _check_names(checkpoint: Checkpoint, size: Dimensions) -> None:
-    required = [EMBEDDING, NORM] if is_tied(checkpoint) else [EMBEDDING, HEAD, NORM]
+def _check_names(checkpoint: Checkpoint, model: Llama) -> None:
+    norm, _ = model.final_norm
+    required = [EMBEDDING, norm] if model.is_tied else [EMBEDDING, HEAD, norm]
     optional = {HEAD}
-    for layer in range(min(size.layers, len(checkpoint.tensors))):
-        for part, (_, shape) in size.layer_tensors().items():
+    for layer in range(min(model.size.layers, len(checkpoint.tensors))):
+        for part, (_, shape) in model.layer_tensors(layer).items():
             stem = f"model.layers.{layer}.{part}"
             is_packed = checkpoint.is_quantized and len(shape) == 2 and f"{stem}.weight" not in checkpoint.tensors
             required += [f"{stem}.{suffix}" for suffix in (awq.PARTS if is_packed else ("weight",))]
-            if len(shape) == 2:
+            if len(shape) == 2 and model.takes_biases:
                 optional.add(f"{stem}.bias")
     checkpoint.require(required)
     checkpoint.refuse_others({*required, *optional})
 
 
-def _add_rope_scaling(plan: Plan, size: Dimensions) -> None:
+def _add_rope_scaling(plan: Plan, model: Llama) -> None:
+    size = model.size
+    if size.rope_type not in ("default", *model.rope_scalings):
+        raise DsparkError(
+            f"{size.rope.path} scales positions with {size.rope_type}; "
+            f"dspark converts only {' and '.join(model.rope_scalings)} scaling.",
+            USE_STOCK_CONVERTER,
+        )
     if size.rope_type == "linear":
         scaling: dict[str, Any] = {"type": "linear", "factor": size.rope.number("factor")}
-        plan.fields |= {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}
+        plan.fields |= {f"{model.name}.rope.scaling.{key}": value for key, value in scaling.items()}
     elif size.rope_type == "llama3":
         # Frequencies that turn less than `low` times over the first context are slowed fully, and past `high` not at all.
         low, high = size.rope.number("low_freq_factor"), size.rope.number("high_freq_factor")
@@ -116,8 +124,3 @@ def _add_rope_scaling(plan: Plan, size: Dimensions) -> None:
         kept = np.interp(turns, [low, high], [0, 1])
         divisors = 1 / (kept + (1 - kept) / size.rope.number("factor"))
         plan.add("rope_freqs.weight", ComputedVector("rope_freqs", divisors.astype(np.float32)), F32)
-    elif size.rope_type != "default":
-        raise DsparkError(
-            f"{size.rope.path} scales positions with {size.rope_type}; dspark converts only linear and llama3 scaling.",
-            "Convert it with llama.cpp's converter, and pass the GGUF file.",
-        )

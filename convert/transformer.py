@@ -1,9 +1,12 @@
-"""What Llama targets and DSpark drafts share: dimensions, their metadata, and the tensors of a layer."""
+"""What targets and DSpark drafts share: dimensions, their metadata, and the tensors of a layer."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from dspark.convert.config import Config
+
+LayerTensors = dict[str, tuple[str, tuple[int, ...]]]
+"""By name within a checkpoint's layer: the name within a GGUF block, and the shape."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,10 @@ class Dimensions:
         }
         return {f"{architecture}.{key}": value for key, value in values.items()}
 
-    def layer_tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
-        """By name within a checkpoint's layer: the name within a GGUF block, and the shape."""
+    def head_norms(self) -> LayerTensors:
+        return {f"self_attn.{x}_norm": (f"attn_{x}_norm", (self.head_size,)) for x in "qk"}
+
+    def layer_tensors(self) -> LayerTensors:
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         return {
             "input_layernorm": ("attn_norm", (self.width,)),

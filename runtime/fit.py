@@ -10,6 +10,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.header import Header
 
 DRAFT_ARCHITECTURE = "dflash"
+HIDE_LAST_LAYER = ("granite", "lfm2", "qwen3")
+"""llama.cpp aborts if a draft asks one of these for its last layer's output."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class TargetTraits:
     vocabulary_size: int | None
     layers: int | None
     vocabulary_sha256: str | None = None
+    architecture: str | None = None
 
 
 def vocabulary_sha256(tokens: Sequence[str]) -> str:
@@ -35,6 +38,7 @@ def traits_of(header: Header) -> TargetTraits:
         header.fields.get("dspark.target_block_count") if is_draft else header.model_field("block_count"),
         # Other converters may name padding tokens otherwise, so only our own files are compared token by token.
         header.fields.get("dspark.vocabulary_sha256"),
+        header.fields.get("general.architecture"),
     )
 
 
@@ -51,6 +55,8 @@ def check_fit(draft: str, expected: TargetTraits, taps: Sequence[int], target: s
     ]
     if taps and actual.layers is not None and max(taps) >= actual.layers:
         differences.append(f"a layer {max(taps)}, beyond the {actual.layers} that there are")
+    elif taps and max(taps) + 1 == actual.layers and actual.architecture in HIDE_LAST_LAYER:
+        differences.append(f"the last layer's output, which llama.cpp does not give for {actual.architecture}")
     hashes = {expected.vocabulary_sha256, actual.vocabulary_sha256}
     if not differences and len(hashes - {None}) == 2:
         differences.append("another tokenizer")

@@ -2,7 +2,7 @@
 
 import os
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -47,6 +47,10 @@ class Lock:
     engine: EngineSource
     pairs: dict[str, Pair]
     checkpoints: dict[str, PinnedCheckpoint]
+    notices: dict[str, str] = field(default_factory=dict)
+    """By checkpoint: what a user must know of its licence before downloading it."""
+    incomplete: frozenset[str] = frozenset()
+    """The checkpoints that have more files than the lock lists."""
 
 
 def load_lock() -> Lock:
@@ -54,6 +58,8 @@ def load_lock() -> Lock:
     path = Path(os.environ.get("DSPARK_LOCK") or paths.LOCK)
     try:
         data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        entries = data["checkpoints"]
+        incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
         checkpoints = {
             name: PinnedCheckpoint(
                 entry["repo"],
@@ -61,10 +67,11 @@ def load_lock() -> Lock:
                 entry.get("licence"),
                 {file: PinnedFile(**pin) for file, pin in entry["files"].items()},
             )
-            for name, entry in data["checkpoints"].items()
+            for name, entry in entries.items()
         }
         pairs = {name: Pair(**pair) for name, pair in data.get("pairs", {}).items()}
-        return Lock(EngineSource(**data["engine"]), pairs, checkpoints)
+        notices = {name: entry["notice"] for name, entry in entries.items() if "notice" in entry}
+        return Lock(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DsparkError(
             f"Cannot read the lock file {path}: {type(error).__name__}: {error}",
