@@ -1,18 +1,39 @@
-"""Progress and notes, on standard error."""
+"""Progress and notes, on standard error, and what may reach a terminal."""
 
+import os
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TextIO
 
 from dspark.runtime.progress import Reporter, Update
 
 LINE_SECONDS = 5
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Every escape sequence starts with a control character, so this also holds for one that is split over chunks."""
+    return CONTROL_CHARACTERS.sub("", text)
+
+
+def is_screen(stream: TextIO) -> bool:
+    """Whether it is a terminal that has styles and a movable cursor."""
+    return stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
 
 
 class ConsoleReporter(Reporter):
     def note(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
+
+    def aside(self, text: str) -> None:
+        """A note that should not draw the eye."""
+        if is_screen(sys.stderr) and os.name != "nt":  # older Windows consoles would show the codes
+            print(f"\x1b[2m{printable(text)}\x1b[0m", file=sys.stderr, flush=True)
+        else:
+            self.note(text)
 
     @contextmanager
     def task(self, title: str, total: int) -> Iterator[Update]:
@@ -26,7 +47,7 @@ class ConsoleReporter(Reporter):
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-            task = progress.add_task(escape(title), total=total)
+            task = progress.add_task(escape(printable(title)), total=total)
             yield lambda done: progress.update(task, completed=done)
 
     @contextmanager

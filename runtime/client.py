@@ -3,7 +3,7 @@
 import http.client
 import json
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,13 @@ class Summary:
     tokens_per_second: float
     drafted: int
     accepted: int
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the prompt's tokens that were not computed again."""
+    prompt_seconds: float = 0.0
+    stopped: str | None = None
+    """Why the server cut the reply, such as "repetition"."""
+    thinking_cut: bool = False
 
     @property
     def tokens_per_round(self) -> float:
@@ -32,6 +39,16 @@ class Summary:
 
 class Disconnected(DsparkError):
     pass
+
+
+class ContextFull(DsparkError):
+    def __init__(self, tokens: int, context: int) -> None:
+        super().__init__(
+            f"The conversation has {tokens} tokens, and the context holds {context}.",
+            "Shorten the message, or raise --ctx.",
+        )
+        self.tokens = tokens
+        self.context = context
 
 
 @dataclass(frozen=True)
@@ -84,7 +101,7 @@ class Client:
                 connection.request(method, route, data, headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
-                        raise _refusal(json.load(response)["error"])
+                        raise _refusal(_error_of(response))
                     yield response
             except (OSError, EOFError, http.client.HTTPException) as error:
                 raise Disconnected("The engine broke off its reply.", "Run the command again.") from error
@@ -97,16 +114,34 @@ def _events(chunk: dict[str, Any]) -> list[Text | Summary]:
             if text := choice["delta"].get(key):
                 events.append(Text(text, is_thinking=key != "content"))
         if reason := choice.get("finish_reason"):
-            timings = chunk["timings"]
-            counts = (timings.get("draft_n", 0), timings.get("draft_n_accepted", 0))
-            events.append(Summary(reason, timings["predicted_n"], timings["predicted_per_second"] or 0.0, *counts))
+            events.append(_summary(reason, chunk))
     return events
+
+
+def _summary(finish_reason: str, chunk: dict[str, Any]) -> Summary:
+    timings = chunk["timings"]
+    return Summary(
+        finish_reason,
+        tokens=timings["predicted_n"],
+        tokens_per_second=timings["predicted_per_second"] or 0.0,
+        drafted=timings.get("draft_n", 0),
+        accepted=timings.get("draft_n_accepted", 0),
+        prompt_tokens=timings["cache_n"] + timings["prompt_n"],
+        cached_tokens=timings["cache_n"],
+        prompt_seconds=timings["prompt_ms"] / 1000,
+        stopped=chunk.get("stopped"),
+        thinking_cut=chunk.get("thinking_cut", False),
+    )
+
+
+def _error_of(response: http.client.HTTPResponse) -> dict[str, Any]:
+    """The HTTP library refuses some requests by itself, with no JSON."""
+    with suppress(ValueError, KeyError, TypeError):
+        return dict(json.load(response)["error"])
+    return {"message": f"HTTP {response.status} {response.reason}"}
 
 
 def _refusal(error: dict[str, Any]) -> DsparkError:
     if error.get("type") == "exceed_context_size_error":
-        return DsparkError(
-            f"The conversation has {error['n_prompt_tokens']} tokens, and the context holds {error['n_ctx']}.",
-            "Shorten the message, start a new chat, or raise --ctx.",
-        )
+        return ContextFull(error["n_prompt_tokens"], error["n_ctx"])
     return DsparkError(f"The engine refused the request: {error.get('message')}", "Change the message or the options.")

@@ -9,6 +9,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+from dspark.runtime.downloads import Download
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, human_size, require_space, sha256_of, write_error
 from dspark.runtime.hub import WAYS_ON, hub_errors, with_hashes
@@ -24,29 +25,30 @@ def fetch(pinned: PinnedCheckpoint, reporter: Reporter = SILENT) -> Path:
     from huggingface_hub import constants
 
     pinned = with_hashes(pinned)
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{pinned.repo.replace('/', '--')}"
-    folder = cache / "snapshots" / pinned.revision
-    partials = {name: cache / "blobs" / f"{pinned.revision}-{name}.incomplete" for name in pinned.files}
+    download = Download(Path(constants.HF_HUB_CACHE), pinned.repo, pinned.revision)
+    folder = download.folder
 
     if not _unverified(pinned, folder, reporter):
         return folder
 
-    locks = cache.parent / ".locks" / cache.name
     try:
-        locks.mkdir(parents=True, exist_ok=True)
-        with exclusive(locks / "dspark.lock", reporter, f"downloading {pinned.repo}"):
+        download.lock.parent.mkdir(parents=True, exist_ok=True)
+        with exclusive(download.lock, reporter, f"downloading {pinned.repo}"):
             missing = _unverified(pinned, folder, SILENT)
-            needed = sum((pinned.files[name].size or 0) - _size(partials[name]) for name in missing)
-            require_space(cache.parent, needed, f"Downloading {pinned.repo}", "set HF_HOME to a folder on another disk")
+            needed = sum((pinned.files[name].size or 0) - _size(download.partial(name)) for name in missing)
+            other_way = "set HF_HOME to a folder on another disk"
+            require_space(download.cache, needed, f"Downloading {pinned.repo}", other_way)
             licence = f", {pinned.licence}" if pinned.licence else ""
             if missing:
                 reporter.note(f"Downloading {pinned.repo} ({human_size(needed)}{licence}).")
+                download.note()
             for name in missing:
-                _download(pinned, name, partials[name], reporter)
+                _download(pinned, name, download.partial(name), reporter)
                 folder.mkdir(parents=True, exist_ok=True)
-                partials[name].replace(folder / name)
+                download.note(finished=name)
+                download.partial(name).replace(folder / name)
     except OSError as error:
-        raise write_error(cache, error) from error
+        raise write_error(download.root, error) from error
     return folder
 
 

@@ -64,6 +64,11 @@ def pin_repository(repo: str) -> PinnedCheckpoint:
     return pinned
 
 
+def unpin_repository(repo: str) -> None:
+    """The next use takes the revision that is current then."""
+    _record(repo, "main").unlink(missing_ok=True)
+
+
 def with_hashes(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
     """Fills in the Hub's own size and hash for each file that has none."""
     missing = [name for name, file in pinned.files.items() if not (file.sha256 or file.git_sha1)]
