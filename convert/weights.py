@@ -1,5 +1,6 @@
 """Weights that are read and encoded a few rows at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Weights(ABC):
 
     name: str
     shape: tuple[int, ...]
+    least_rows = 128
+    """That are worth encoding together."""
 
     @abstractmethod
     def values(self, rows: slice) -> Floats: ...
@@ -32,11 +35,14 @@ class Weights(ABC):
         values = self.values(rows)
         try:
             with np.errstate(over="raise"):
-                return encoding.encode(values)
+                return self.round(values, encoding)
         except FloatingPointError as error:
             raise DsparkError(
                 f"{self.name} holds values too large for {encoding.name}.", "Convert with --type bf16."
             ) from error
+
+    def round(self, values: Floats, encoding: Encoding) -> Bytes:
+        return encoding.encode(values)
 
 
 class PlainWeights(Weights):
@@ -69,14 +75,14 @@ class ComputedVector(Weights):
 
 class GgufWeights(Weights):
     def __init__(self, path: Path, name: str, stored: StoredTensor) -> None:
-        self.name, self.shape, self._encoding = name, stored.shape, BY_ID[stored.type_id]
-        shape = (stored.shape[0], self._encoding.row_bytes(stored.shape[1]))
+        self.name, self.shape, self.encoding = name, stored.shape, BY_ID[stored.type_id]
+        shape = (math.prod(stored.shape[:-1]), self.encoding.row_bytes(stored.shape[-1]))
         if stored.offset + shape[0] * shape[1] > path.stat().st_size:
             raise DsparkError(f"{path} is cut short.", "Download or convert it again.")
         self._data = np.memmap(path, np.uint8, "r", stored.offset, shape).view(np.ndarray)
 
     def values(self, rows: slice) -> Floats:
-        return self._encoding.decode(self._data[rows])
+        return self.encoding.decode(self._data[rows])
 
 
 class RotaryWeights(Weights):

@@ -62,10 +62,25 @@ class Plan:
         self.tensors.append(PlannedTensor(name, weights, encoding))
 
 
+class StoredField(bytes):
+    """A field's type and value, as another GGUF file holds them."""
+
+
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(
+        self, val: Any, vtype: gguf.GGUFValueType, add_vtype: bool, sub_type: gguf.GGUFValueType | None = None
+    ) -> bytes:
+        # Values would not survive a round trip: they lose their integer widths, and tokens that are not UTF-8.
+        return val if isinstance(val, StoredField) else super()._pack_val(val, vtype, add_vtype, sub_type)
+
+
+def require_room(output: Path, n_bytes: int) -> None:
+    require_space(output.parent, n_bytes, f"Writing {output.name}", "write it to another disk")
+
+
 def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) -> None:
-    total = sum(tensor.n_bytes for tensor in plan.tensors)
     tokens = plan.tokenizer["tokenizer.ggml.tokens"]
-    require_space(output.parent, total + 64 * len(tokens), f"Writing {output.name}", "write it to another disk")
+    require_room(output, sum(tensor.n_bytes for tensor in plan.tensors) + 64 * len(tokens))
 
     identity = {
         "general.name": name,
@@ -76,17 +91,29 @@ def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) 
         "dspark.source": source,
         "dspark.vocabulary_sha256": vocabulary_sha256(tokens),
     }
+    # The tokenizer comes last, so that a warm start can read the rest without it.
+    fields = identity | plan.fields | plan.tokenizer
+    write_gguf(output, plan.architecture, fields, plan.tensors, f"Converting {name} to {plan.file_type}", reporter)
+
+
+def write_gguf(
+    output: Path,
+    architecture: str,
+    fields: dict[str, Any],
+    tensors: list[PlannedTensor],
+    title: str,
+    reporter: Reporter,
+) -> None:
     with (
         whole_file(output) as partial,
-        closing(gguf.GGUFWriter(partial, plan.architecture)) as writer,
-        reporter.task(f"Converting {name} to {plan.file_type}", total) as update,
-        closing(_encoded(plan.tensors)) as chunks,
+        closing(_Writer(partial, architecture)) as writer,
+        reporter.task(title, sum(tensor.n_bytes for tensor in tensors)) as update,
+        closing(_encoded(tensors)) as chunks,
     ):
-        # The tokenizer comes last, so that a warm start can read the rest without it.
-        for key, value in (identity | plan.fields | plan.tokenizer).items():
+        for key, value in fields.items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
-        for tensor in plan.tensors:
+        for tensor in tensors:
             # gguf writes any type id, provided that it is not asked to work out a shape from bytes.
             type_id = cast(gguf.GGMLQuantizationType, tensor.encoding.type_id)
             writer.add_tensor_info(tensor.name, tensor.weights.shape, np.dtype(np.float32), tensor.n_bytes, type_id)
@@ -110,7 +137,7 @@ def _encoded(tensors: list[PlannedTensor]) -> Generator[tuple[bool, Bytes], None
     ahead: deque[tuple[bool, Future[Bytes]]] = deque()
     with ThreadPoolExecutor(n_threads) as pool:
         for tensor in tensors:
-            step = max(1, CHUNK_VALUES // tensor.weights.shape[-1] // 128) * 128
+            step = max(tensor.weights.least_rows, CHUNK_VALUES // tensor.weights.shape[-1] // 128 * 128)
             for start in range(0, tensor.n_rows, step):
                 rows = slice(start, min(start + step, tensor.n_rows))
                 ahead.append((start == 0, pool.submit(tensor.weights.encode, rows, tensor.encoding)))

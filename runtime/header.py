@@ -88,6 +88,18 @@ def read_header(path: Path, brief: bool = False) -> Header:
     return header
 
 
+def read_stored_fields(path: Path) -> dict[str, bytes]:
+    """Each field's type and value as they lie in a file that `read_header` accepts, for copying them exactly."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        cursor, fields = _Cursor(data), {}
+        cursor.numbers("I")
+        for _ in range(cursor.numbers("Q", 2)[1]):
+            key, start = cursor.string(), cursor.at
+            cursor.value(cursor.numbers("I")[0])
+            fields[key] = data[start : cursor.at]
+    return fields
+
+
 def _parse(cursor: _Cursor, brief: bool) -> Header:
     cursor.numbers("I")
     n_tensors, n_fields = cursor.numbers("Q", 2)

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 from dspark.convert import blocks
 from dspark.convert.encodings import W4, W6
+from dspark.convert.importance import Inputs
+from dspark.convert.search import search
 from dspark.convert.writer import FILE_TYPES
 
 
@@ -68,3 +70,31 @@ def test_python_and_c_agree_on_the_ids():
         "GGML_TYPE_DSPARK_W6": W6.type_id,
         "LLAMA_FTYPE_MOSTLY_DSPARK_W4": FILE_TYPES["w4"],
     }
+
+
+def output_error(rounded, values, samples):
+    return np.mean(np.square(samples @ (rounded.values() - values).T))
+
+
+@pytest.mark.parametrize("bits", [4, 6])
+@pytest.mark.parametrize(("spread", "mean", "share"), [(0, 0, 0.99), (1, 0, 0.85), (0, 2, 0.4)])
+def test_the_search_beats_rounding_to_nearest(bits, spread, mean, share):
+    """On inputs that are all alike, that differ in size, and that are far from zero."""
+    rng = np.random.default_rng(0)
+    values = rng.standard_t(6, (128, 2048)).astype(np.float32)
+    samples = rng.normal(rng.normal(0, mean, 2048), rng.lognormal(0, spread, 2048), (2000, 2048)).astype(np.float32)
+    seen, unseen = np.split(samples, 2)
+    found = search(values, Inputs.measured(np.square(seen).mean(0), seen.mean(0)), bits)
+    assert output_error(found, values, unseen) < share * output_error(blocks.quantize(values, bits), values, unseen)
+
+
+@given(bits=st.sampled_from([4, 6]), size=st.integers(-9, 3), shift=st.sampled_from([0, 5, -5]), **CASES)
+def test_the_search_stays_close_whatever_the_inputs(seed, bits, size, shift, n_rows, n_blocks):
+    rng, width = np.random.default_rng(seed), n_blocks * 256
+    values = (rng.normal(shift, 1, (n_rows, width)) * 10.0**size).astype(np.float32)
+    values[0, :128] = 0
+    sizes = (rng.lognormal(0, 4, width) * rng.integers(0, 2, width)).astype(np.float32)
+    found = search(values, Inputs.measured(sizes**2, sizes * rng.uniform(-1, 1, width).astype(np.float32)), bits)
+    stored = blocks.unpack(blocks.pack(found, bits), bits).values()
+    assert np.array_equal(stored, found.values())
+    assert np.sqrt(np.mean(np.square(stored - values))) <= 0.3 * np.sqrt(np.mean(np.square(values))) + 2e-7
