@@ -7,6 +7,8 @@ import tiny
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+torch.set_num_threads(1)  # more only wait for each other on models this small
+
 CL100K = tiny.WORDS.replace(r"\p{N}+", r"\p{N}{1,3}")
 LFM_WORDS = (
     r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
