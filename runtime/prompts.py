@@ -1,0 +1,46 @@
+"""The prompts of a benchmark, and the order that they are asked in."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark.runtime.records import Message, read_records
+
+SHIPPED_PROMPTS = Path(__file__).with_name("data") / "prompts.jsonl"
+TEMPERATURES = (0, 1)
+ENOUGH_PROMPTS = 12
+
+
+@dataclass(frozen=True)
+class Prompt:
+    kind: str
+    messages: list[Message]
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: Prompt
+    temperature: int
+    seed: int
+
+
+def load_prompts(path: Path | None) -> list[Prompt]:
+    """Kinds alternate, so that a run which ends early has still seen each."""
+    by_kind: dict[str, list[Prompt]] = {}
+    for record in read_records(path or SHIPPED_PROMPTS, "prompts"):
+        by_kind.setdefault(record.kind, []).append(Prompt(record.kind, record.messages))
+    return [prompt for row in itertools.zip_longest(*by_kind.values()) for prompt in row if prompt]
+
+
+def questions(prompts: Sequence[Prompt]) -> list[Question]:
+    """Each prompt at each temperature. A short list comes round again, with other seeds, to show a spread."""
+    seeds = range(1, 1 + math.ceil(ENOUGH_PROMPTS / len(prompts)))
+    return [Question(prompt, heat, seed) for seed in seeds for prompt in prompts for heat in TEMPERATURES]
+
+
+def long_text(words: int) -> str:
+    """So many words of the shipped English prompts, which is at least so many tokens."""
+    texts = [prompt.messages[-1]["content"] for prompt in load_prompts(None)]
+    return " ".join(itertools.islice(itertools.cycle(" ".join(filter(str.isascii, texts)).split()), words))
