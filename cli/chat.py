@@ -72,7 +72,7 @@ def chat(
 
             Repl(conversation, launch.context).run()
         else:
-            conversation.say(question)
+            conversation.say(question, is_detailed=True)
 
 
 def _only_question(prompt: str | None, context: int) -> str | None:

@@ -39,7 +39,7 @@ class Conversation:
     def clear(self) -> None:
         self.turns, self.forgotten, self.summary = [], 0, None
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, is_detailed: bool = False) -> None:
         """Shows the reply. The turn joins the conversation once the reply has begun, even if it is then stopped."""
         question = message("user", text)
         answer: list[str] = []
@@ -67,7 +67,8 @@ class Conversation:
             self.summary = summary
             for note in self._notes(summary, has_thought, has_answer=bool("".join(answer).strip())):
                 REPORTER.note(note)
-            REPORTER.aside(f"[{', '.join(figures(summary))}]")
+            details = f", {acceptance(summary)}" if is_detailed and summary.drafted else ""
+            REPORTER.aside(f"[{speed(summary)}{details}]")
 
     def _reply(self, question: Message, view: ReplyView) -> Generator[Text | Summary, None, None]:
         """Leaves out the oldest turns if it must. A message that is too long by itself changes nothing."""
@@ -122,12 +123,13 @@ class Conversation:
         return notes
 
 
-def figures(summary: Summary) -> list[str]:
-    shown = [f"{summary.tokens} tokens", f"{summary.tokens_per_second:.1f} tokens/s"]
-    if summary.drafted:
-        shown.append(f"{summary.tokens_per_round:.2f} tokens per round")
-        shown.append(f"{summary.accepted} of {summary.drafted} draft tokens accepted")
-    return shown
+def speed(summary: Summary) -> str:
+    rounds = f", {summary.tokens_per_round:.2f} tokens per round" if summary.drafted else ""
+    return f"{summary.tokens} tokens, {summary.tokens_per_second:.1f} tokens/s{rounds}"
+
+
+def acceptance(summary: Summary) -> str:
+    return f"{summary.accepted} of {summary.drafted} draft tokens accepted"
 
 
 def _length(messages: list[Message]) -> int:

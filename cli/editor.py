@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
@@ -16,7 +17,8 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
-from dspark.cli.console import REPORTER
+from dspark.cli.console import REPORTER, is_screen
+from dspark.cli.interrupts import Interrupts
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import whole_file
@@ -63,9 +65,38 @@ class CommandCompleter(Completer):
             yield from (Completion(choice, -len(typed)) for choice in choices if choice.startswith(typed))
 
 
-class Editor:
-    def __init__(self, commands: Iterable[str]) -> None:
-        self.output = create_output(sys.stdout if sys.stdout.isatty() else sys.stderr)
+class PlainEditor:
+    """For a terminal that cannot move its cursor, such as an editor's shell."""
+
+    def __init__(self, stream: TextIO, interrupts: Interrupts) -> None:
+        self.stream = stream
+        self.interrupts = interrupts
+
+    def read(self) -> str:
+        """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C."""
+        text = self.ask(PROMPT)
+        while _is_unclosed(text):
+            text += f"\n{self.ask(CONTINUATION)}"
+        return text
+
+    def ask(self, prompt: str) -> str:
+        print(prompt, end="", file=self.stream, flush=True)
+        with self.interrupts.allowed():
+            line = sys.stdin.buffer.readline()
+        if not line:
+            raise EOFError
+        return line.decode(errors="replace").removesuffix("\n")
+
+    def confirm(self, question: str) -> bool:
+        with suppress(EOFError, KeyboardInterrupt):
+            return self.ask(f"{question} [y/N] ").strip().lower() in ("y", "yes")
+        return False
+
+
+class Editor(PlainEditor):
+    def __init__(self, stream: TextIO, interrupts: Interrupts, commands: Iterable[str]) -> None:
+        super().__init__(stream, interrupts)
+        self.output = create_output(stream)
         with create_app_session(output=self.output):
             self.session: PromptSession[str] = PromptSession(
                 PROMPT,
@@ -80,14 +111,22 @@ class Editor:
             )
 
     def read(self) -> str:
-        """Raises EOFError for Ctrl-D, and KeyboardInterrupt for Ctrl-C on an empty line."""
         with create_app_session(output=self.output):
-            return self.session.prompt()
+            return self.session.prompt(handle_sigint=False)  # here Ctrl-C comes as a key
 
-    def confirm(self, question: str) -> bool:
-        with create_app_session(output=self.output), suppress(EOFError, KeyboardInterrupt):
-            return PromptSession[str](f"{question} [y/N] ").prompt().strip().lower() in ("y", "yes")
-        return False
+    def ask(self, prompt: str) -> str:
+        with create_app_session(output=self.output):
+            return PromptSession[str](prompt).prompt(handle_sigint=False)
+
+
+def open_editor(interrupts: Interrupts, commands: Iterable[str]) -> PlainEditor:
+    stream = sys.stdout if sys.stdout.isatty() else sys.stderr
+    return Editor(stream, interrupts, commands) if is_screen(stream) else PlainEditor(stream, interrupts)
+
+
+def _is_unclosed(text: str) -> bool:
+    text = text.removeprefix("/system").strip()
+    return text.startswith(QUOTES) and text.count(QUOTES) % 2 == 1
 
 
 def unquoted(text: str) -> str:
@@ -110,8 +149,7 @@ def _bindings() -> KeyBindings:
 
     @bindings.add("enter", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
-        text = event.current_buffer.text.removeprefix("/system").strip()
-        if text.startswith(QUOTES) and text.count(QUOTES) % 2:
+        if _is_unclosed(event.current_buffer.text):
             event.current_buffer.insert_text("\n")
         else:
             event.current_buffer.validate_and_handle()

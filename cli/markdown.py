@@ -9,7 +9,7 @@ from contextlib import suppress
 from markdown_it import MarkdownIt
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
-from pygments.token import Comment, String
+from pygments.token import Comment, String, is_token_subtype
 from pygments.util import ClassNotFound
 from rich import box
 from rich.console import Console, JustifyMethod
@@ -88,7 +88,7 @@ class CodeBlock:
             start, end = index - len(before), index - len(before) + len(value)
             if start <= len(line) and end > 0:
                 text.stylize(CODE_THEME.get_style_for_token(kind), max(start, 0), end)
-                goes_on = kind in String or kind in Comment.Multiline
+                goes_on = is_token_subtype(kind, String) or is_token_subtype(kind, Comment.Multiline)
         if is_complete:
             self.unclosed = [*self.unclosed, line] if goes_on and len(self.unclosed) < CODE_CONTEXT_LINES else []
         return text

@@ -15,6 +15,7 @@ from dspark.runtime.command import Launch
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.fit import check_files_fit, require_target
 from dspark.runtime.header import Header, read_header
+from dspark.runtime.memory import require_memory
 
 DRAFT_LENGTHS = ("auto", *"01234567")
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
@@ -43,7 +44,7 @@ ModelArgument = Annotated[
     typer.Argument(metavar="[MODEL]", help="A pinned name such as demo, a Hub repository, a folder or a GGUF file."),
 ]
 DraftOption = Annotated[str | None, typer.Option("--draft", metavar="MODEL", help="A DSpark draft made for the model.")]
-NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Decode without a draft.")]
+NoDraftOption = Annotated[bool, typer.Option("--no-draft", help="Decode with neither a draft nor n-gram lookup.")]
 DraftLengthOption = Annotated[
     str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")
 ]
@@ -68,6 +69,8 @@ class RunOptions:
     context: int
     threads: int | None
     backend: Backend
+    parallel: int = 1
+    extra: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_cpu(self.backend)
@@ -79,7 +82,7 @@ class RunOptions:
             )
 
     def prepare(self) -> Launch:
-        """Fetches and converts what is missing, and checks that the draft fits."""
+        """Fetches and converts what is missing, and checks that the draft fits its target and both fit in memory."""
         model = find_model(self.model)
         draft_source = find_model(self.draft).source if self.draft else None if self.no_draft else model.draft
 
@@ -87,7 +90,10 @@ class RunOptions:
         header = read_header(target, brief=True)
         require_target(target, header)
         draft = _usable(stored_gguf(draft_source, target=model.source), target, header) if draft_source else None
-        return Launch(model.name, target, draft, self.draft_length, self.context, self.threads)
+        settings = (self.draft_length, self.context, self.threads, self.parallel, self.extra)
+        launch = Launch(model.name, target, draft, *settings, lookup=not draft_source and not self.no_draft)
+        require_memory(launch)
+        return launch
 
 
 def _usable(draft: Path, target: Path, target_header: Header) -> Path | None:

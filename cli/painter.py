@@ -56,13 +56,16 @@ class Painter:
         self.closing.set()
         self.job.result()
 
+    def draw_frame(self) -> None:
+        if self.arrived:
+            self._draw(self._take(), self.layout.preview(self.line))
+        elif self.is_empty and time.monotonic() - self.started > SPINNER_DELAY_SECONDS:
+            self._draw([], [Text(next(self.spinner), "dim")])
+
     def _run(self) -> None:
         # The thread would otherwise keep the process alive, if a signal came before anyone could close it.
         while not self.closing.wait(FRAME_SECONDS) and threading.main_thread().is_alive():
-            if self.arrived:
-                self._draw(self._take(), self.layout.preview(self.line))
-            elif self.is_empty and time.monotonic() - self.started > SPINNER_DELAY_SECONDS:
-                self._draw([], [Text(next(self.spinner), "dim")])
+            self.draw_frame()
         rows = self._take()
         self._draw(rows + (self.layout.add(self.line) if self.line else []) + self.layout.end(), [])
 

@@ -8,14 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 from dspark.cli.console import REPORTER, printable
-from dspark.cli.conversation import Conversation, figures
-from dspark.cli.editor import CONTINUATION, PROMPT, Editor, unquoted
+from dspark.cli.conversation import Conversation, acceptance, speed
+from dspark.cli.editor import CONTINUATION, PROMPT, open_editor, unquoted
+from dspark.cli.interrupts import Interrupts
 from dspark.cli.reply_view import ReplyView
 from dspark.runtime.client import Disconnected
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.saved_chats import Message, chat_names, chat_path, load_chat, save_chat
 
-COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
+COMMAND = re.compile(r"(/[a-z?]+|/$)(?:\s+(.*))?", re.DOTALL | re.IGNORECASE)
 LEAVE = ("/bye", "/exit", "/quit")
 RECALLED_MESSAGES = 4
 HELP = '''\
@@ -30,7 +31,7 @@ HELP = '''\
 
 Enter sends. Alt-Enter adds a line, as does Enter between """ and """.
 Ctrl-C stops a reply. Up and Ctrl-R recall earlier input, and Tab completes.
-A line that starts with a space is never a command, and stays out of the history file.'''
+A line that starts with a space is no command, and stays out of the history.'''
 
 
 class Repl:
@@ -48,7 +49,8 @@ class Repl:
             "/stats": self._stats,
             "/help": self._help,
         }
-        self.editor = Editor([*self.commands, LEAVE[0]])
+        self.interrupts = Interrupts()
+        self.editor = open_editor(self.interrupts, [*self.commands, LEAVE[0]])
 
     def run(self) -> None:
         REPORTER.note(f"Chatting with {self.conversation.model}. /help lists the commands, and Ctrl-D leaves.")
@@ -70,7 +72,8 @@ class Repl:
             if command := COMMAND.fullmatch(text):
                 self._obey(command[1].lower(), (command[2] or "").strip())
             elif (question := unquoted(text)).strip():
-                self.conversation.say(question)
+                with self.interrupts.allowed():
+                    self.conversation.say(question)
         except KeyboardInterrupt:
             REPORTER.aside("[stopped]")
         except Disconnected:
@@ -86,7 +89,7 @@ class Repl:
     def _obey(self, name: str, argument: str) -> None:
         if argument and name in ("/clear", "/stats", *LEAVE):
             raise DsparkError(f"{name} takes nothing after it.", "To send this as a message, start with a space.")
-        if action := self.commands.get("/help" if name == "/?" else name):
+        if action := self.commands.get("/help" if name in ("/", "/?") else name):
             action(argument)
             return
         close = difflib.get_close_matches(name, [*self.commands, *LEAVE], n=1, cutoff=0.7)
@@ -164,7 +167,9 @@ class Repl:
         if last:
             rows["Context"] = f"{last.prompt_tokens + last.tokens} of {self.context} tokens"
             rows["Prompt"] = f"{last.prompt_tokens} tokens, {last.cached_tokens} reused, {last.prompt_seconds:.2f} s"
-            rows["Reply"] = ", ".join(figures(last))
+            rows["Reply"] = speed(last)
+            if last.drafted:
+                rows["Draft"] = acceptance(last)
         REPORTER.note("\n".join(f"{name:<10}{value}" for name, value in rows.items()))
 
     def _help(self, argument: str) -> None:

@@ -82,7 +82,7 @@ def keys_held_back() -> Iterator[None]:
         tty.setcbreak(terminal, termios.TCSANOW)
         yield
     finally:
-        with suppress(termios.error):  # the terminal may have hung up
+        if _in_foreground():  # false too once the terminal has hung up
             termios.tcsetattr(terminal, termios.TCSANOW, settings)
 
 

@@ -49,7 +49,7 @@ def list_models() -> None:
 
 def remove(
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="A name or a path that dspark list shows, or a folder.")
+        list[str], typer.Argument(metavar="MODEL", help="A name or a path that dspark list shows, or a folder.")
     ],
 ) -> None:
     """Free what dspark stored for a model: its GGUF files and its downloads. Your own files stay."""
@@ -79,7 +79,8 @@ def _stored_for(argument: str, stored: list[Stored], lock: Lock, leaving: list[s
     elif argument and path.exists():
         place = path.resolve()
         found = [item for item in stored if item.path.resolve() == place]
-        found = found or [item for item in stored if path.is_dir() and not item.repo and item.name == place.name]
+        source = place.name if path.is_dir() else path.stem
+        found = found or [item for item in stored if not item.repo and item.name == source]
         if not found:
             raise DsparkError(
                 f"dspark did not store {argument}, and has stored nothing for it.",

@@ -1,16 +1,20 @@
-"""The llama-server command line for a model and its settings."""
+"""The llama-server command line for one or several models and their settings."""
 
+import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.build import server_path
-from dspark.runtime.files import short_hash
+from dspark.runtime.files import short_hash, whole_file
 
 DEFAULT_CONTEXT = 8192
 VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p", "0")
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
+REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
+REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
 
 
 @dataclass(frozen=True)
@@ -24,24 +28,69 @@ class Launch:
     parallel: int = 1
     extra: Sequence[str] = ()
     """Passed to llama-server last, so they win."""
+    lookup: bool = False
+    """Without a draft, draft from the text so far."""
+    prompt_cache: Path | None = None
+    idle_seconds: int | None = None
+    origins: Sequence[str] = ()
+
+    @property
+    def alias(self) -> str:
+        """The name that requests use. llama-server gives the characters that are replaced a meaning."""
+        return re.sub(r"[,:\[\]*\x00-\x1f]", "_", self.name).strip() or "_"
 
 
 def server_command(engine: Path, launch: Launch, host: str, port: int) -> list[str]:
-    command = [str(server_path(engine)), "--model", str(launch.target), "--alias", launch.name.replace(",", " ")]
-    command += ["--host", host, "--port", str(port), "--cors-origins", "localhost", "--no-ui", "--metrics"]
-    command += ["--ctx-size", str(launch.context), "--parallel", str(launch.parallel), "--kv-unified"]
-    # Fitting loads every model twice, and the server runs a step at start even without a warm-up.
-    command += ["--fit", "off", "--no-warmup", "--reasoning", "off", *VENDOR_SAMPLING]
-    # Larger batches only make buffers larger. At llama.cpp's own --poll, threads spin on long after a reply.
-    command += ["--batch-size", "512", "--poll", "2"]
-    if launch.threads:
-        command += ["--threads", str(launch.threads)]
+    own = [word for flag, value in _model_flags(engine, launch).items() for word in (f"--{flag}", value)]
+    return [str(server_path(engine)), "--alias", launch.alias, *own, *_shared_flags(launch, host, port)]
+
+
+def router_command(engine: Path, launches: Sequence[Launch], max_loaded: int, host: str, port: int) -> list[str]:
+    """A server that starts one more for each model when it is asked for. Settings are those of the first launch."""
+    text = ""
+    for launch in launches:
+        text += f"[{launch.alias}]\n"
+        for flag, value in _model_flags(engine, launch).items():
+            quoted = json.dumps(value).replace("#", r"\u0023").replace(";", r"\u003b")  # or they start a comment
+            text += f"{flag} = {quoted}\n"
+    presets = paths.stored("presets") / f"{short_hash(text)}.ini"
+    with whole_file(presets) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+    routing = ["--models-preset", str(presets), "--models-max", str(max_loaded), "--models-fixed"]
+    return [str(server_path(engine)), *routing, *_shared_flags(launches[0], host, port)]
+
+
+def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
+    flags = {"model": str(launch.target)}
     if launch.draft:
-        costs = short_hash(engine.name, _identity(launch.target), _identity(launch.draft), launch.threads, launch.extra)
-        command += ["--model-draft", str(launch.draft), "--spec-type", "draft-dspark"]
-        command += ["--draft-length", launch.draft_length, "--draft-costs", str(paths.stored("costs") / f"{costs}.txt")]
-    return [*command, *launch.extra]
+        flags |= {"model-draft": str(launch.draft), "spec-type": "draft-dspark"}
+    elif launch.lookup:
+        flags["spec-type"] = "ngram-simple"
+    else:
+        return flags
+    models = [(str(model), model.stat().st_size) for model in (launch.target, launch.draft) if model]
+    costs = paths.stored("costs") / f"{short_hash(engine.name, *models, launch.threads, launch.extra)}.txt"
+    return flags | {"draft-length": launch.draft_length, "draft-costs": str(costs)}
 
 
-def _identity(model: Path) -> tuple[str, int]:
-    return str(model), model.stat().st_size
+def _shared_flags(launch: Launch, host: str, port: int) -> list[str]:
+    flags = ["--host", host, "--port", str(port), "--no-ui", "--metrics", *REQUEST_LIMITS]
+    flags += ["--cors-origins", ",".join(launch.origins) or "localhost"]
+    if launch.origins:
+        flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out
+    flags += ["--ctx-size", str(launch.context), "--parallel", str(launch.parallel), "--kv-unified"]
+    flags += [*VENDOR_SAMPLING, *REPLY_BOUNDS]
+    # Fitting loads every model twice, and a warm-up only delays the first request.
+    flags += ["--fit", "off", "--no-warmup", "--lazy-mode", "on"]
+    # Larger batches only make buffers larger. At llama.cpp's own --poll, threads spin on long after a reply.
+    flags += ["--batch-size", "512", "--poll", "2"]
+    # Prompts wait on disk instead, where the system's file cache holds them while there is memory to spare.
+    flags += ["--cache-ram", "0", "--no-cache-idle-slots"]
+    for flag, value in (
+        ("--prompt-dir", launch.prompt_cache),
+        ("--sleep-idle-seconds", launch.idle_seconds),
+        ("--threads", launch.threads),
+    ):
+        flags += [flag, str(value)] if value else []
+    return [*flags, *launch.extra]

@@ -14,7 +14,8 @@ from dspark.runtime.client import Client
 from dspark.runtime.errors import DsparkError
 
 LOOPBACK = "127.0.0.1"
-STOP_SECONDS = 3
+STOP_SECONDS = 5
+"""Long enough to write a full context to disk."""
 
 
 def claim_port(host: str, port: int) -> int:

@@ -67,7 +67,7 @@ def answer_tasks(
         # The first step maps the weights, which no task should pay for.
         server.client.call("/completion", {"prompt": "Hi", "n_predict": 1})
         for task in tasks:
-            answers.append(_answer(server.client, task, request))
+            answers.append(answer_task(server.client, task, request))
             update(len(answers))
     if all(answer.outcome == "refused" for answer in answers):
         raise DsparkError(f"{launch.name} ran none of the tasks. {answers[0].text}", "Check the tasks and --ctx.")
@@ -79,7 +79,7 @@ def identical_answers(first: Sequence[Answer], second: Sequence[Answer]) -> int:
     return sum((a.text, a.calls) == (b.text, b.calls) and a.outcome != "refused" for a, b in pairs)
 
 
-def _answer(client: Client, task: Task, request: dict[str, Any]) -> Answer:
+def answer_task(client: Client, task: Task, request: dict[str, Any]) -> Answer:
     body = request | {"messages": task.messages, "cache_prompt": False, "verbose": True, "return_tokens": True}
     began = time.perf_counter()
     try:

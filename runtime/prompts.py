@@ -35,9 +35,10 @@ def load_prompts(path: Path | None) -> list[Prompt]:
 
 
 def questions(prompts: Sequence[Prompt]) -> list[Question]:
-    """Each prompt at each temperature. A short list comes round again, with other seeds, to show a spread."""
-    seeds = range(1, 1 + math.ceil(ENOUGH_PROMPTS / len(prompts)))
-    return [Question(prompt, heat, seed) for seed in seeds for prompt in prompts for heat in TEMPERATURES]
+    """Each prompt at each temperature. A short list comes round again, to show a spread."""
+    pairs = itertools.product([*prompts] * math.ceil(ENOUGH_PROMPTS / len(prompts)), TEMPERATURES)
+    # Simulated acceptance follows the seed, so one seed for all would repeat one run of luck.
+    return [Question(prompt, temperature, seed) for seed, (prompt, temperature) in enumerate(pairs, 1)]
 
 
 def long_text(words: int) -> str:

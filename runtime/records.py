@@ -13,7 +13,8 @@ from dspark.runtime.errors import DsparkError
 RECORD_VERSION = 1
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 PROMPT_KEYS = ("prompt", "question", "text", "turns")
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")  # files joined with cat keep their byte-order marks
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*")
+"""With comments, code fences, and the byte-order marks of files that were joined."""
 
 Message = dict[str, Any]
 
@@ -30,7 +31,7 @@ class Record:
     @property
     def kind(self) -> str:
         kind = str(self.fields.get("kind") or self.fields.get("category") or "")
-        return "".join(filter(str.isprintable, " ".join(kind.split()))) or "own"
+        return "".join(filter(str.isprintable, " ".join(kind.lower().split()))) or "own"
 
     @property
     def messages(self) -> list[Message]:
@@ -97,6 +98,6 @@ def _record(place: str, value: Any) -> Record:
     fields = value if isinstance(value, dict) else {"prompt": value}
     record = Record(place, {key.strip().lower(): item for key, item in fields.items()})
     version = record.fields.get("dspark_version", RECORD_VERSION)
-    if version != RECORD_VERSION:
+    if version not in (RECORD_VERSION, str(RECORD_VERSION)):
         raise record.wrong(f"it has version {version}, and this dspark reads {RECORD_VERSION}", "Upgrade dspark.")
     return record

@@ -1,11 +1,13 @@
-import os
-import pty
-import re
-import select
-import subprocess
+"""chat on the real engine. The other test_chat files script the replies."""
 
+import re
+import shutil
+import time
+
+import psutil
 import pytest
-from harness import DSPARK, dspark, refusal, wait_for
+from harness import dspark, refusal, wait_for
+from terminal import CTRL_C, CTRL_D, Terminal
 
 QUESTION = "What is the capital of France?"
 
@@ -13,40 +15,6 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(autouse=True)
 def converted_demo(session_home, monkeypatch, home):
     monkeypatch.setenv("DSPARK_HOME", str(session_home))
-
-
-class Terminal:
-    def __init__(self, *arguments):
-        self.screen = ""
-        self.master, slave = pty.openpty()
-        # Ctrl-C needs a controlling terminal, which a new session gets from login_tty.
-        command = [*DSPARK[:-1], f"import os; os.login_tty({slave}); {DSPARK[-1]}", *map(str, arguments)]
-        self.process = subprocess.Popen(command, pass_fds=[slave])
-        os.close(slave)
-
-    def expect(self, pattern):
-        """Returns what was shown up to the match."""
-
-        def shown():
-            if select.select([self.master], [], [], 0.05)[0]:
-                self.screen += os.read(self.master, 65536).decode(errors="replace")
-            return re.search(pattern, self.screen, re.DOTALL)
-
-        end = wait_for(shown).end()
-        text, self.screen = self.screen[:end], self.screen[end:]
-        return text
-
-    def type(self, text):
-        os.write(self.master, text.encode())
-
-    def __enter__(self):
-        self.expect("leaves.*> ")
-        return self
-
-    def __exit__(self, *error):
-        self.process.kill()
-        self.process.wait()
-        os.close(self.master)
 
 
 def test_demo_answers_with_draft_tokens_accepted(engine, demo):
@@ -72,25 +40,51 @@ def test_limits_are_said(engine, demo):
 
 
 def test_history_survives_an_interrupted_reply(engine, demo):
-    with Terminal("chat", "demo", "--temperature", 0, "--max-tokens", 500) as terminal:
-        terminal.type("My name is Zelda. Say hello.\n")
-        terminal.expect(r"tokens/s.*> ")
-        terminal.type("Explain photosynthesis in detail.\n")
-        terminal.expect(r"detail\.\r\n.{20}")
-        terminal.type("\x03")
-        assert "tokens/s" not in terminal.expect(r"\n\S*> ")
-        terminal.type("What is my name?\n")
-        assert "Zelda" in terminal.expect(r"tokens/s.*> ")
-        terminal.type("\x04")
-        assert terminal.process.wait(20) == 0
+    with Terminal("chat", "demo", "--temperature", 0, "--max-tokens", 500, "--threads", 1) as terminal:
+        terminal.at_prompt().enter("My name is Zelda. Say hello.")
+        (server,) = psutil.Process(terminal.process.pid).children()
+        terminal.type("Explain photosynthesis in detail.\r")
+        terminal.expect(r"detail\.\n.{20}")
+        pressed = time.monotonic()
+        terminal.type(CTRL_C)
+        assert "tokens/s" not in terminal.expect(r"detail\.\n.*\[stopped\]")[0]
+        assert time.monotonic() - pressed < 1
+
+        assert "Zelda" in terminal.at_prompt().enter("What is my name?")
+        assert re.search(r"Messages +6\n.*\nPrompt +\d+ tokens, [1-9]\d+ reused", terminal.enter("/stats"))
+        assert "knows no thinking" in terminal.enter("/think")
+        terminal.type(CTRL_D)
+        assert terminal.exit_code() == 0
+        assert not server.is_running()
 
 
-def test_a_message_that_is_too_long_does_not_end_the_chat(engine, demo):
-    with Terminal("chat", "demo", "--temperature", 0, "--ctx", 256, "--max-tokens", 12) as terminal:
-        terminal.type("a " * 400 + "\n")
-        terminal.expect(r"the context holds 256.*> ")
-        terminal.type(QUESTION + "\n")
-        assert "Paris" in terminal.expect("tokens/s")
+def test_a_full_context_is_said_and_does_not_end_the_chat(engine, demo):
+    with Terminal("chat", "demo", "--temperature", 0, "--ctx", 256, "--max-tokens", 12, "--threads", 1) as terminal:
+        assert "the context holds 256" in terminal.at_prompt().enter("a " * 400)
+        assert "context" not in terminal.enter("a " * 150)
+        shown = terminal.enter("b " * 100)
+        assert "The context is full, so the model no longer sees the first 2 messages" in shown
+        assert "tokens/s" in shown
+        assert "Paris" in terminal.enter(QUESTION)
+
+
+def test_closing_the_terminal_ends_the_engine(engine, small):
+    with Terminal("chat", small.target) as terminal:
+        (server,) = psutil.Process(terminal.at_prompt().process.pid).children()
+        terminal.process.ptyproc.fileobj.close()
+        wait_for(lambda: not server.is_running() and not terminal.process.isalive(), 10)
+
+
+def test_every_folder_may_have_any_name(engine, small, tmp_path, monkeypatch):
+    folder = shutil.copytree(small.awq, tmp_path / "模型 é test" / "模型 é")
+    monkeypatch.setenv("DSPARK_HOME", str(folder.parent / "home"))
+    with Terminal(
+        "chat", folder, "--max-tokens", 5, "--seed", 1, "--threads", 1, TMPDIR=str(folder.parent)
+    ) as terminal:
+        assert "Chatting with 模型 é" in terminal.at_prompt().text
+        assert "tokens/s" in terminal.enter("你好 é")
+        assert "Saved 2 messages" in terminal.enter("/save 对话 é")
+    assert "你好 é" in (folder.parent / "home/chats/对话 é.json").read_text(encoding="utf-8")
 
 
 def test_control_characters_do_not_reach_the_terminal(engine, small):

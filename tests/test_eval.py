@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from harness import dspark, refusal
 from dspark.cli.api import load_llama
 from dspark.convert.conversion import convert
 from dspark.runtime.divergence import Passage, compare_logits, measure_divergence, text_passages
-from dspark.runtime.evaluation import Answer, Score, identical_answers
+from dspark.runtime.evaluation import Answer, Score, answer_task, identical_answers
+from dspark.runtime.tasks import load_tasks
 
 FORMATS = Path(__file__).parent / "formats"
 QUICK = ("--threads", 1, "--ctx", 512)
@@ -52,6 +54,24 @@ def test_score_and_identical_answers():
     assert Score.of(answers) == Score(5, 2, 1, 1, 50, 2, 13)
     assert Score.of(answers[2:]).seconds_per_correct_answer is None
     assert identical_answers(answers, [answer("wrong", 9, "b"), *answers[1:]]) == 3
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ending", "outcome"),
+    [
+        ('{"city": "Oslo"}', {}, "correct"),
+        ('{"city": "Os', {}, "wrong"),
+        ('{"city": "Oslo"}', {"stopped": "repetition"}, "runaway"),
+    ],
+)
+def test_a_tool_call_in_the_servers_form(arguments, ending, outcome):
+    """No model that the tests can download has tools in its template."""
+    task = load_tasks(FORMATS / "tasks-v1.jsonl")[-1]
+    message = {"content": None, "tool_calls": [{"id": "1", "function": {"name": "get_time", "arguments": arguments}}]}
+    reply = {"choices": [{"message": message, "finish_reason": "tool_calls"}], "usage": {"completion_tokens": 1}}
+    reply |= ending | {"__verbose": {"prompt": "", "tokens": [5]}}
+    client = SimpleNamespace(call=lambda route, body: reply if body.get("tools") == task.tools else {"tokens": [0]})
+    assert answer_task(client, task, {}).outcome == outcome
 
 
 def test_kl_runs_from_the_reference():

@@ -1,9 +1,10 @@
-"""Every kernel variant against NumPy. Those that this processor lacks run through SIMDe."""
+"""Every kernel variant against NumPy. Those that this processor lacks run through SIMDe or QEMU."""
 
-import ctypes
 import os
 import platform
+import shutil
 import subprocess
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -27,8 +28,12 @@ FEATURES = {
     "avx2": AVX2,
     "avx-vnni": [*AVX2, "avx_vnni"],
     "avx512-vnni": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"],
+    "neon-dotprod": ["asimddp"],
+    "avx2 on Haswell": AVX2,  # shows that nothing newer slipped in
 }
 SIMD_VARIANTS = list(FEATURES)[1:]
+COMPILER = os.environ.get("CXX", "c++")
+NEON = ["-O3", "-march=armv8.2-a+dotprod"]
 
 
 def flags_for(features):
@@ -36,48 +41,59 @@ def flags_for(features):
 
 
 def has_simde():
-    command = [os.environ.get("CXX", "c++"), "-E", "-x", "c++", "-"]
     probe = b"#include <simde/x86/avx512/dpbusd.h>\n"
-    return subprocess.run(command, input=probe, capture_output=True, check=False).returncode == 0
+    return not subprocess.run([COMPILER, "-E", "-x", "c++", "-"], input=probe, capture_output=True, check=False).returncode
+
+
+def recipe(variant):
+    """The command that compiles a variant, the one that runs it, and whether this machine can."""
+    is_native = set(FEATURES[variant]) <= set(processor_features().split())
+    if variant == "neon-dotprod":
+        if is_native or platform.machine() == "arm64":
+            return [COMPILER, *NEON], [], True
+        compiler, qemu = "aarch64-linux-gnu-g++", "qemu-aarch64"
+        return [compiler, *NEON, "-static"], [qemu, "-cpu", "neoverse-n1"], shutil.which(compiler) and shutil.which(qemu)
+    if variant == "avx2 on Haswell":
+        if platform.machine() != "x86_64":
+            pytest.skip("needs a compiler for x86")
+        return [COMPILER, "-O3", *flags_for(AVX2)], ["qemu-x86_64", "-cpu", "Haswell"], shutil.which("qemu-x86_64")
+    if is_native:
+        return [COMPILER, "-O3", *flags_for(FEATURES[variant])], [], True
+    emulated = ['-DDSPARK_EMULATE="emulate.h"', f"-DDSPARK_{variant.upper().replace('-', '_')}"]
+    return [COMPILER, "-O1", "-w", "-fno-strict-aliasing", *emulated], [], has_simde()
 
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    folder, libraries = tmp_path_factory.mktemp("kernels"), {}
+    folder, programs, runners = tmp_path_factory.mktemp("kernels"), {}, {}
 
     def load(variant):
-        if variant not in libraries:
-            if set(FEATURES[variant]) <= set(processor_features().split()):
-                flags = ["-O3", *flags_for(FEATURES[variant])]
-            elif has_simde() or os.environ.get("CI"):
-                flags = [
-                    "-O1",
-                    "-w",
-                    "-fno-strict-aliasing",
-                    '-DDSPARK_EMULATE="emulate.h"',
-                    f"-DDSPARK_{variant.upper().replace('-', '_')}",
-                ]
-            else:
-                pytest.skip(f"{variant} needs such a processor, or SIMDe (libsimde-dev)")
-            library = ctypes.CDLL(compile_library(folder / f"{variant}.so", SOURCES, [*INCLUDES, *flags]))
-            library.variant.restype = ctypes.c_char_p
-            assert library.variant().decode() == variant
-            libraries[variant] = library
-        return libraries[variant]
+        if variant not in runners:
+            compiler, emulator, is_possible = recipe(variant)
+            if not is_possible and not os.environ.get("CI"):
+                pytest.skip(f"{variant} needs such a processor, or the packages that .ci/run installs")
+            if (key := tuple(compiler)) not in programs:
+                subprocess.run([*compiler, "-std=c++17", *INCLUDES, *SOURCES, "-o", folder / variant], check=True)
+                programs[key] = folder / variant
+            runner = subprocess.Popen([*emulator, programs[key]], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            runners[variant] = stack.enter_context(runner)
+            assert runner.stdout.readline().decode().strip() == variant.split()[0]
+        return runners[variant]
 
-    return load
+    with ExitStack() as stack:
+        yield load
 
 
-def pointer(array):
-    assert array.flags.c_contiguous
-    return ctypes.c_void_p(array.ctypes.data)
+def call(runner, name, numbers, arrays, shape):
+    runner.stdin.write(f"{name} {' '.join(map(str, numbers))} ".encode())
+    runner.stdin.writelines(b"%d %b" % (array.nbytes, array.tobytes()) for array in arrays)
+    runner.stdin.flush()
+    return np.frombuffer(runner.stdout.read(4 * np.prod(shape)), np.float32).reshape(shape)
 
 
-def multiply(library, kind, rows, inputs, split=0):
-    outputs = np.full((len(inputs), len(rows)), np.nan, np.float32)
-    shape = (rows.shape[1], len(rows), inputs.shape[1])
-    library.multiply(TYPES.index(kind), pointer(rows), *shape, pointer(inputs), len(inputs), pointer(outputs), split)
-    return outputs
+def multiply(runner, kind, rows, inputs, split=0):
+    numbers = (TYPES.index(kind), inputs.shape[1], len(rows), split)
+    return call(runner, "multiply", numbers, (rows, inputs), (len(inputs), len(rows)))
 
 
 def rounded_to_8_bits(inputs):
@@ -87,9 +103,9 @@ def rounded_to_8_bits(inputs):
     return (codes.astype(np.float64) * top / 127).reshape(inputs.shape)
 
 
-def assert_product(library, kind, rows, inputs):
+def assert_product(runner, kind, rows, inputs):
     weights, rounded = BY_NAME[kind].decode(rows).astype(np.float64), rounded_to_8_bits(inputs)
-    error = np.abs(multiply(library, kind, rows, inputs) - rounded @ weights.T)
+    error = np.abs(multiply(runner, kind, rows, inputs) - rounded @ weights.T)
     assert (error <= 2e-6 * (np.abs(rounded) @ np.abs(weights).T)).all()
 
 
@@ -136,14 +152,9 @@ def test_products_do_not_depend_on_the_batch_or_the_threads(load, variant, kind)
         )
 
 
-def attend(library, queries, keys, values, visible, cells=None, n_parts=1):
-    mask = np.where(visible, 0, -np.inf).astype(np.float16)
-    outputs = np.full_like(queries, np.nan)
-    arrays = [pointer(array) for array in (queries, keys, values, mask)]
-    scale = ctypes.c_float(queries.shape[2] ** -0.5)
-    listed = None if cells is None else pointer(cells)
-    library.attend(*arrays, listed, mask.shape[1], *queries.shape, scale, pointer(outputs), n_parts)
-    return outputs
+def attend(runner, queries, keys, values, visible, cells=(), n_parts=1):
+    arrays = (queries, keys, values, np.where(visible, 0, -np.inf).astype(np.float16), np.int32(cells))
+    return call(runner, "attend", (*queries.shape, n_parts), arrays, queries.shape)
 
 
 def attention_case(n_tokens, n_heads, head_size, n_keys):

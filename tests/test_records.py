@@ -18,6 +18,7 @@ LAYOUTS = {
     "spaced.txt": f"\n  {PROMPTS[0]} \n\n \n{PROMPTS[1]}\n\n",
     "lines.jsonl": f"{LINES[0]}\n\n{LINES[1]}\n",
     "joined.jsonl": f"{LINES[0]}\n\ufeff{LINES[1]}\n",
+    "pasted.jsonl": f"```json\n# mine\n{LINES[0]},\n// Chinese\n{LINES[1]}\n```",
     "lines.txt": "\n".join(LINES),
     "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)),
     "list.json": json.dumps([{"Question": prompt} for prompt in PROMPTS], indent=2),

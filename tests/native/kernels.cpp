@@ -1,7 +1,12 @@
-// The kernels behind a C interface, for test_kernels.py.
+// Runs the kernels for test_kernels.py: a program rather than a library, so that QEMU can run it for other processors.
+//
+// A call is its name, its numbers, and its arrays, each after its size. The answer is the array of outputs.
 #include "kernels.h"
 
 #include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <string>
 #include <vector>
 
 namespace {
@@ -17,49 +22,84 @@ std::vector<line> scratch(size_t n_bytes) {
     return std::vector<line>(n_bytes / 64 + 1, poison);
 }
 
-}  // namespace
+int number() {
+    int value = 0;
+    std::cin >> value;
+    std::cin.get();
+    return value;
+}
 
-extern "C" {
+template <typename T> std::vector<T> array() {
+    std::vector<T> values(number() / sizeof(T));
+    std::cin.read(reinterpret_cast<char *>(values.data()), values.size() * sizeof(T));
+    return values;
+}
 
-const char * variant() {
-    return dspark::kernel_variant();
+template <typename T> char * bytes(std::vector<T> & values) {
+    return reinterpret_cast<char *>(values.data());
 }
 
 // Rows are cut at `split`, as between two threads.
-void multiply(int type, const char * weights, int row_bytes, int n_rows, int width, const float * inputs, int n_tokens,
-              float * outputs, int split) {
-    const auto kind   = static_cast<dspark::weight_type>(type);
-    auto       buffer = scratch(dspark::product_input_bytes(kind, width, n_tokens));
+std::vector<float> multiply() {
+    const auto kind  = static_cast<dspark::weight_type>(number());
+    const int  width = number(), n_rows = number(), split = number();
+    const auto weights  = array<char>();
+    const auto inputs   = array<float>();
+    const int  n_tokens = inputs.size() / width;
 
-    const dspark::product p = { kind, weights, size_t(row_bytes), n_rows, width, n_tokens, buffer[0].bytes, outputs };
+    auto               buffer = scratch(dspark::product_input_bytes(kind, width, n_tokens));
+    std::vector<float> outputs(n_tokens * n_rows, NAN);
+
+    const dspark::product p = { kind,  weights.data(), weights.size() / n_rows, n_rows,
+                                width, n_tokens,       bytes(buffer),           outputs.data() };
     for (int token = 0; token < n_tokens; ++token) {
-        dspark::quantize_inputs(p, token, inputs + token * width, 0, 256);
-        dspark::quantize_inputs(p, token, inputs + token * width, 256, width);
+        dspark::quantize_inputs(p, token, inputs.data() + token * width, 0, 256);
+        dspark::quantize_inputs(p, token, inputs.data() + token * width, 256, width);
     }
     dspark::multiply_rows(p, split, n_rows);
     dspark::multiply_rows(p, 0, split);
+    return outputs;
 }
 
-#if DSPARK_SIMD
-void attend(const char * queries, const char * keys, const char * values, const char * mask, const int32_t * cells,
-            int n_columns, int n_tokens, int n_heads, int head_size, float scale, char * outputs, int n_parts) {
-    const size_t head = head_size * sizeof(float);
+std::vector<float> attend() {
+    const int n_tokens = number(), n_heads = number(), head_size = number(), n_parts = number();
+    auto      queries = array<char>(), keys = array<char>(), values = array<char>(), mask = array<char>();
+    auto      cells     = array<int32_t>();
+    const int n_columns = mask.size() / 2 / n_tokens;
 
-    const dspark::attention a = { queries,   n_heads * head, head,     keys,    head / 2,  values, head / 2, mask,
-                                  2u * n_columns, cells,     n_columns, n_tokens, n_heads, head_size, scale,  outputs,
-                                  n_heads * head };
+    std::vector<float> outputs(n_tokens * n_heads * head_size, NAN);
+#if DSPARK_SIMD
+    const size_t            head = head_size * sizeof(float);
+    const dspark::attention a    = {
+        queries.data(), n_heads * head, head,      keys.data(),    head / 2,
+        values.data(),  head / 2,       mask.data(), 2u * n_columns, cells.empty() ? nullptr : cells.data(),
+        n_columns,      n_tokens,       n_heads,   head_size,      1.0f / std::sqrt(float(head_size)),
+        bytes(outputs), n_heads * head,
+    };
     auto work = scratch(dspark::attention_scratch_bytes(a));
     if (n_parts == 1) {
-        return dspark::attend(a, work[0].bytes);
+        dspark::attend(a, bytes(work));
+        return outputs;
     }
     auto    buffer   = scratch(dspark::attention_partial_bytes(a));
     float * partials = reinterpret_cast<float *>(buffer.data());
     for (int part = 0; part < n_parts; ++part) {
-        dspark::attend_part(a, work[0].bytes, partials, part, n_parts);
+        dspark::attend_part(a, bytes(work), partials, part, n_parts);
     }
     for (int part = 0; part < n_parts; ++part) {
         dspark::attend_merge(a, partials, part, n_parts);
     }
-}
 #endif
+    return outputs;
+}
+
+}  // namespace
+
+int main() {
+    std::ios::sync_with_stdio(false);
+    std::cout << dspark::kernel_variant() << std::endl;
+    for (std::string call; std::cin >> call;) {
+        std::vector<float> outputs = call == "multiply" ? multiply() : attend();
+        std::cout.write(bytes(outputs), outputs.size() * sizeof(float)).flush();
+    }
 }

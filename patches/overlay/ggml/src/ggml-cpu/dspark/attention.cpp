@@ -7,7 +7,7 @@
 
 #if DSPARK_SIMD
 
-#    include "simd-x86.h"
+#    include "simd.h"
 
 #    include <algorithm>
 #    include <cmath>
@@ -133,30 +133,7 @@ void multiply_strip(const float * left,
 void transpose_keys(const char * const * keys, int head_size, float * strip) {
     for (int first = 0; first < STRIP; first += 8) {
         for (int i = 0; i < head_size; i += 16) {
-            __m256i pairs[8];
-            DSPARK_UNROLL
-            for (int k = 0; k < 8; k += 2) {
-                const __m256i even = load256(keys[first + k] + 2 * i);
-                const __m256i odd  = load256(keys[first + k + 1] + 2 * i);
-                pairs[k]           = _mm256_unpacklo_epi16(even, odd);
-                pairs[k + 1]       = _mm256_unpackhi_epi16(even, odd);
-            }
-            const auto put = [&](int element, __m256i halves) {
-                float * out = strip + (i + element) * STRIP + first;
-                _mm256_storeu_ps(out, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
-                _mm256_storeu_ps(out + 8 * STRIP, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
-            };
-            const auto put_two = [&](int element, __m256i keys_0_to_3, __m256i keys_4_to_7) {
-                put(element, _mm256_unpacklo_epi64(keys_0_to_3, keys_4_to_7));
-                put(element + 1, _mm256_unpackhi_epi64(keys_0_to_3, keys_4_to_7));
-            };
-            DSPARK_UNROLL
-            for (int k = 0; k < 2; ++k) {
-                put_two(4 * k, _mm256_unpacklo_epi32(pairs[k], pairs[k + 2]),
-                        _mm256_unpacklo_epi32(pairs[k + 4], pairs[k + 6]));
-                put_two(4 * k + 2, _mm256_unpackhi_epi32(pairs[k], pairs[k + 2]),
-                        _mm256_unpackhi_epi32(pairs[k + 4], pairs[k + 6]));
-            }
+            transpose_halves(keys + first, 2 * i, strip + i * STRIP + first, STRIP);
         }
     }
 }

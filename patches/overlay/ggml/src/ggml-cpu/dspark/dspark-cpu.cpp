@@ -1,5 +1,6 @@
 // Maps ggml's matrix products and attention onto the kernels, and shares the work among its threads.
 #include "dspark-cpu.h"
+
 #include "ggml-backend.h"
 #include "ggml-cpu-impl.h"
 #include "kernels.h"

@@ -8,7 +8,9 @@
 #include <cstdint>
 
 // The tests define DSPARK_EMULATE to run, through SIMDe, the variants that their processor lacks.
-#if defined(DSPARK_EMULATE) || (defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__))))
+#if defined(DSPARK_EMULATE) ||                                                               \
+    (defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))) || \
+    (defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD))
 #    define DSPARK_SIMD 1
 #else
 #    define DSPARK_SIMD 0

@@ -3,7 +3,7 @@
 
 #include "ggml-dspark-blocks.h"
 #include "kernels.h"
-#include "simd-x86.h"
+#include "simd.h"
 
 #include <algorithm>
 #include <type_traits>
@@ -29,7 +29,7 @@ template <typename Block> struct kernel {
         for (int lane = 0; lane < 8; ++lane) {
             const quantized32 q = quantize32(values + 32 * lane);
             for (int step = 0; step < 8; ++step) {
-                memcpy(out.steps[step] + 4 * lane, reinterpret_cast<const char *>(&q.codes) + 4 * step, 4);
+                memcpy(out.steps[step] + 4 * lane, q.codes + 4 * step, 4);
             }
             out.scales[lane] = q.scale;
             out.negated_sums[lane / 4] -= q.scale * q.sum;
@@ -59,10 +59,7 @@ template <typename Block> struct kernel {
             }
             pin(codes[step]);
         }
-        const floats scales = widen_halves([&](int h) {
-            const __m128i to_lanes = _mm_setr_epi8(0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3);
-            return _mm_shuffle_epi8(_mm_cvtsi32_si128(read<int32_t>(block(h)->scale)), to_lanes);
-        });
+        const floats scales = widen_halves([&](int h) { return repeat_halves(block(h)->scale); });
 
         for_each_dot<BITS, TOKENS>(
             codes, [](int) { return splat32(0); }, [&](int token, int step) { return repeat256(x[token].steps[step]); },

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels.h"
-#include "simd-x86.h"
+#include "simd.h"
 
 #include <algorithm>
 
@@ -24,7 +24,7 @@ template <int BITS> struct kernel {
 
     static void quantize(const float * values, input & out) {
         const quantized32 q = quantize32(values);
-        memcpy(out.steps, &q.codes, sizeof(out.steps));
+        memcpy(out.steps, q.codes, sizeof(out.steps));
         out.scale = q.scale;
         out.start = -ZERO * q.sum;
     }

@@ -1,9 +1,5 @@
-// The vector operations that the kernels are written in, for AVX-512 VNNI, AVX-VNNI and AVX2.
+// The vector operations for AVX-512 VNNI, AVX-VNNI and AVX2. Included by simd.h.
 #pragma once
-
-#include <cstdint>
-#include <cstring>
-#include <initializer_list>
 
 #ifdef DSPARK_EMULATE
 #    include DSPARK_EMULATE
@@ -14,20 +10,6 @@
 #    elif defined(__AVXVNNI__)
 #        define DSPARK_AVX_VNNI
 #    endif
-#endif
-
-#if defined(DSPARK_EMULATE)
-#    define DSPARK_INLINE inline
-#    define DSPARK_UNROLL
-#    define DSPARK_LOOP
-#elif defined(__GNUC__) || defined(__clang__)
-#    define DSPARK_INLINE inline __attribute__((always_inline))
-#    define DSPARK_UNROLL _Pragma("GCC unroll 16")
-#    define DSPARK_LOOP   _Pragma("GCC unroll 1")
-#else
-#    define DSPARK_INLINE __forceinline
-#    define DSPARK_UNROLL
-#    define DSPARK_LOOP
 #endif
 
 namespace dspark::simd {
@@ -42,12 +24,6 @@ DSPARK_INLINE __m256i load256(const void * p) {
 
 DSPARK_INLINE __m256i join128(const void * low, const void * high) {
     return _mm256_inserti128_si256(_mm256_castsi128_si256(load128(low)), load128(high), 1);
-}
-
-template <typename T> DSPARK_INLINE T read(const void * p) {
-    T value;
-    memcpy(&value, p, sizeof(T));
-    return value;
 }
 
 DSPARK_INLINE void prefetch(const char * p) {
@@ -76,6 +52,12 @@ DSPARK_INLINE __m128i gather_halves(const char * const * rows, size_t offset) {
         return read<int16_t>(rows[row] + offset);
     };
     return _mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
+}
+
+// Two F16 values, each four times.
+DSPARK_INLINE __m128i repeat_halves(const void * p) {
+    const __m128i to_lanes = _mm_setr_epi8(0, 1, 0, 1, 0, 1, 0, 1, 2, 3, 2, 3, 2, 3, 2, 3);
+    return _mm_shuffle_epi8(_mm_cvtsi32_si128(read<int32_t>(p)), to_lanes);
 }
 
 // A vector is one or two 256-bit halves. Where weights are loaded, each half holds another row.
@@ -157,6 +139,7 @@ DSPARK_INLINE floats fma(floats a, floats b, floats c) { return DSPARK_OP(fmadd_
 DSPARK_INLINE floats to_floats(ints v)                 { return DSPARK_OP(cvtepi32_ps)(v); }
 DSPARK_INLINE ints   splat32(int32_t x)                { return DSPARK_OP(set1_epi32)(x); }
 DSPARK_INLINE ints   splat8(int8_t x)                  { return DSPARK_OP(set1_epi8)(x); }
+DSPARK_INLINE ints   mul32(ints a, ints b)             { return DSPARK_OP(mullo_epi32)(a, b); }
 DSPARK_INLINE ints   bit_and(ints a, ints b)           { return DSPARK_BITS(and)(a, b); }
 DSPARK_INLINE ints   bit_or(ints a, ints b)            { return DSPARK_BITS(or)(a, b); }
 DSPARK_INLINE ints   bit_xor(ints a, ints b)           { return DSPARK_BITS(xor)(a, b); }
@@ -188,31 +171,6 @@ template <typename Vector> DSPARK_INLINE floats sum_halves(Vector vector) {
         return _mm256_castps_si256(
             _mm256_add_ps(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21)));
     }));
-}
-
-DSPARK_INLINE void store_first(float * p, floats v, int count) {
-    if (count >= LANES) {
-        store(p, v);
-    } else {
-        memcpy(p, &v, count * sizeof(float));
-    }
-}
-
-// e^x for x <= 0, to about 2e-7. Exactly 0 below -55.2, so that no later product is denormal, which is slow.
-DSPARK_INLINE floats exp_negative(floats x) {
-    constexpr float ROUNDER = 12582912.0f + 80.0f;  // adding it leaves round(y) + 80 in the low bits
-    constexpr float UNBIAS  = 0x1p47f;              // a float's exponent is biased by 127, not 80
-
-    x                    = max(splat(-55.5f), x);
-    const floats shifted = fma(x, splat(1.44269504f), splat(ROUNDER));
-    const floats n       = sub(shifted, splat(ROUNDER));
-    const floats r       = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), x));
-
-    floats series = splat(UNBIAS / 720);
-    for (float term : { 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f }) {
-        series = fma(series, r, splat(UNBIAS * term));
-    }
-    return mul(series, as_floats(shift_left(read<ints>(&shifted), 23)));
 }
 
 // Makes the compiler compute `v` here. Left alone, it reorders long sums until they no longer fit the registers.
@@ -304,17 +262,33 @@ DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, int
     out[3] = DSPARK_OP(unpackhi_epi64)(high01, high23);
 }
 
-// Spreads bits `first` to `first + 3` of each lane over its four bytes, as bit 4 of each.
-DSPARK_INLINE ints spread_bits(ints v, int first) {
-    const ints nibble = bit_and(shift_right(v, first), splat32(15));
-    return bit_and(DSPARK_OP(mullo_epi32)(nibble, splat32(0x02040810)), splat8(0x10));
+// 16 F16 values from each of 8 rows. Value i of them all goes to out[i * stride], as 8 floats.
+DSPARK_INLINE void transpose_halves(const char * const * rows, size_t offset, float * out, int stride) {
+    __m256i pairs[8];
+    DSPARK_UNROLL
+    for (int k = 0; k < 8; k += 2) {
+        const __m256i even = load256(rows[k] + offset);
+        const __m256i odd  = load256(rows[k + 1] + offset);
+        pairs[k]           = _mm256_unpacklo_epi16(even, odd);
+        pairs[k + 1]       = _mm256_unpackhi_epi16(even, odd);
+    }
+    const auto put = [&](int element, __m256i halves) {
+        float * to = out + element * stride;
+        _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
+        _mm256_storeu_ps(to + 8 * stride, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
+    };
+    const auto put_two = [&](int element, __m256i rows_0_to_3, __m256i rows_4_to_7) {
+        put(element, _mm256_unpacklo_epi64(rows_0_to_3, rows_4_to_7));
+        put(element + 1, _mm256_unpackhi_epi64(rows_0_to_3, rows_4_to_7));
+    };
+    DSPARK_UNROLL
+    for (int k = 0; k < 2; ++k) {
+        put_two(4 * k, _mm256_unpacklo_epi32(pairs[k], pairs[k + 2]),
+                _mm256_unpacklo_epi32(pairs[k + 4], pairs[k + 6]));
+        put_two(4 * k + 2, _mm256_unpackhi_epi32(pairs[k], pairs[k + 2]),
+                _mm256_unpackhi_epi32(pairs[k + 4], pairs[k + 6]));
+    }
 }
-
-struct quantized32 {
-    __m256i codes;
-    float   scale;
-    int32_t sum;
-};
 
 DSPARK_INLINE quantized32 quantize32(const float * values) {
     __m256 x[4];
@@ -332,8 +306,11 @@ DSPARK_INLINE quantized32 quantize32(const float * values) {
     }
     const __m256i sums  = _mm256_add_epi32(_mm256_add_epi32(q[0], q[1]), _mm256_add_epi32(q[2], q[3]));
     const __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
-    return { _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)), top / 127.0f,
-             static_cast<int32_t>(sum8(_mm256_cvtepi32_ps(sums))) };
+
+    quantized32 out = { {}, top / 127.0f, static_cast<int32_t>(sum8(_mm256_cvtepi32_ps(sums))) };
+    _mm256_storeu_si256(reinterpret_cast<__m256i *>(out.codes),
+                        _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+    return out;
 }
 
 }  // namespace dspark::simd

@@ -1,0 +1,175 @@
+// The vector operations for NEON with dot products. Included by simd.h; simd-x86.h says what each one does.
+//
+// A vector is a pair of registers, which gives it the eight lanes that the stored blocks are laid out for.
+#pragma once
+
+#include <arm_neon.h>
+
+namespace dspark::simd {
+
+struct ints {
+    int32x4_t low, high;
+};
+
+struct floats {
+    float32x4_t low, high;
+};
+
+constexpr const char * VARIANT      = "neon-dotprod";
+constexpr int          HALVES       = 1;
+constexpr int          LANES        = 8;
+constexpr bool         SIGNED_BYTES = true;
+
+DSPARK_INLINE int32x4_t load_words(const void * p, size_t offset = 0) {
+    return vreinterpretq_s32_s8(vld1q_s8(static_cast<const int8_t *>(p) + offset));
+}
+
+DSPARK_INLINE int32x4_t shift_words(int32x4_t v, int left) {
+    return vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(v), vdupq_n_s32(left)));
+}
+
+DSPARK_INLINE float32x4_t widen(uint16x4_t halves) {
+    return vcvt_f32_f16(vreinterpret_f16_u16(halves));
+}
+
+// clang-format off
+DSPARK_INLINE uint16x8_t load128(const void * p)       { return vreinterpretq_u16_s32(load_words(p)); }
+DSPARK_INLINE ints   load256(const void * p)           { return { load_words(p), load_words(p, 16) }; }
+DSPARK_INLINE ints   repeat256(const void * p)         { return load256(p); }
+DSPARK_INLINE void   prefetch(const char * p)          { __builtin_prefetch(p, 0, 2); }
+DSPARK_INLINE float  half_to_float(uint16_t half)      { return vgetq_lane_f32(widen(vdup_n_u16(half)), 0); }
+DSPARK_INLINE float  sum8(floats v)                    { return vaddvq_f32(vaddq_f32(v.low, v.high)); }
+DSPARK_INLINE float  max8(floats v)                    { return vmaxvq_f32(vmaxq_f32(v.low, v.high)); }
+DSPARK_INLINE floats as_floats(ints v)                 { return { vreinterpretq_f32_s32(v.low), vreinterpretq_f32_s32(v.high) }; }
+DSPARK_INLINE floats half_of(floats v, int)            { return v; }
+DSPARK_INLINE floats load(const float * p)             { return { vld1q_f32(p), vld1q_f32(p + 4) }; }
+DSPARK_INLINE void   store(float * p, floats v)        { vst1q_f32(p, v.low); vst1q_f32(p + 4, v.high); }
+DSPARK_INLINE floats splat(float x)                    { return { vdupq_n_f32(x), vdupq_n_f32(x) }; }
+DSPARK_INLINE floats add(floats a, floats b)           { return { vaddq_f32(a.low, b.low), vaddq_f32(a.high, b.high) }; }
+DSPARK_INLINE floats sub(floats a, floats b)           { return { vsubq_f32(a.low, b.low), vsubq_f32(a.high, b.high) }; }
+DSPARK_INLINE floats mul(floats a, floats b)           { return { vmulq_f32(a.low, b.low), vmulq_f32(a.high, b.high) }; }
+DSPARK_INLINE floats max(floats a, floats b)           { return { vmaxq_f32(a.low, b.low), vmaxq_f32(a.high, b.high) }; }
+DSPARK_INLINE floats fma(floats a, floats b, floats c) { return { vfmaq_f32(c.low, a.low, b.low), vfmaq_f32(c.high, a.high, b.high) }; }
+DSPARK_INLINE floats to_floats(ints v)                 { return { vcvtq_f32_s32(v.low), vcvtq_f32_s32(v.high) }; }
+DSPARK_INLINE ints   splat32(int32_t x)                { return { vdupq_n_s32(x), vdupq_n_s32(x) }; }
+DSPARK_INLINE ints   splat8(int8_t x)                  { return { vreinterpretq_s32_s8(vdupq_n_s8(x)), vreinterpretq_s32_s8(vdupq_n_s8(x)) }; }
+DSPARK_INLINE ints   mul32(ints a, ints b)             { return { vmulq_s32(a.low, b.low), vmulq_s32(a.high, b.high) }; }
+DSPARK_INLINE ints   bit_and(ints a, ints b)           { return { vandq_s32(a.low, b.low), vandq_s32(a.high, b.high) }; }
+DSPARK_INLINE ints   bit_or(ints a, ints b)            { return { vorrq_s32(a.low, b.low), vorrq_s32(a.high, b.high) }; }
+DSPARK_INLINE ints   bit_xor(ints a, ints b)           { return { veorq_s32(a.low, b.low), veorq_s32(a.high, b.high) }; }
+DSPARK_INLINE ints   shift_left(ints v, int bits)      { return { shift_words(v.low, bits), shift_words(v.high, bits) }; }
+DSPARK_INLINE ints   shift_right(ints v, int bits)     { return shift_left(v, -bits); }
+// clang-format on
+
+DSPARK_INLINE uint16x8_t gather_halves(const char * const * rows, size_t offset) {
+    const auto at = [&](int row) {
+        return read<uint16_t>(rows[row] + offset);
+    };
+    return uint16x8_t{ at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7) };
+}
+
+DSPARK_INLINE uint16x8_t repeat_halves(const void * p) {
+    const auto at = [&](int i) {
+        return vdup_n_u16(read<uint16_t>(static_cast<const char *>(p) + 2 * i));
+    };
+    return vcombine_u16(at(0), at(1));
+}
+
+template <typename Half> DSPARK_INLINE ints from_halves(Half half) {
+    return half(0);
+}
+
+template <typename Half> DSPARK_INLINE floats widen_halves(Half half) {
+    const uint16x8_t halves = half(0);
+    return { widen(vget_low_u16(halves)), widen(vget_high_u16(halves)) };
+}
+
+DSPARK_INLINE floats widen_words(ints v) {
+    return { widen(vmovn_u32(vreinterpretq_u32_s32(v.low))), widen(vmovn_u32(vreinterpretq_u32_s32(v.high))) };
+}
+
+template <typename Vector> DSPARK_INLINE floats sum_halves(Vector vector) {
+    const auto row = [&](int r) {
+        return vaddq_f32(vector(r).low, vector(r).high);
+    };
+    const auto four = [&](int r) {
+        return vpaddq_f32(vpaddq_f32(row(r), row(r + 1)), vpaddq_f32(row(r + 2), row(r + 3)));
+    };
+    return { four(0), four(4) };
+}
+
+template <typename Vector> DSPARK_INLINE void pin(Vector & v) {
+    asm volatile("" : "+w"(v.low), "+w"(v.high));
+}
+
+template <int BITS, int TOKENS, typename Start, typename Input, typename Finish>
+DSPARK_INLINE void for_each_dot(const ints * codes, Start start, Input input, Finish finish) {
+    const auto dot = [](int32x4_t sum, int32x4_t a, int32x4_t b) {
+        return vdotq_s32(sum, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b));
+    };
+    DSPARK_UNROLL
+    for (int token = 0; token < TOKENS; ++token) {
+        ints sum = start(token);
+        DSPARK_UNROLL
+        for (int step = 0; step < 8; ++step) {
+            const ints x = input(token, step);
+            sum          = { dot(sum.low, codes[step].low, x.low), dot(sum.high, codes[step].high, x.high) };
+        }
+        pin(sum);
+        finish(token, sum);
+    }
+}
+
+// Lane r of out[i] is lane i of row(r).
+template <typename Row> DSPARK_INLINE void transpose4(Row row, int32x4_t * out) {
+    const int32x4x2_t even = vzipq_s32(row(0), row(2));
+    const int32x4x2_t odd  = vzipq_s32(row(1), row(3));
+    for (int i = 0; i < 2; ++i) {
+        out[2 * i]     = vzip1q_s32(even.val[i], odd.val[i]);
+        out[2 * i + 1] = vzip2q_s32(even.val[i], odd.val[i]);
+    }
+}
+
+DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, ints * out) {
+    int32x4_t low[4], high[4];
+    transpose4([&](int r) { return load_words(rows[r], offset); }, low);
+    transpose4([&](int r) { return load_words(rows[r + 4], offset); }, high);
+    for (int i = 0; i < 4; ++i) {
+        out[i] = { low[i], high[i] };
+    }
+}
+
+DSPARK_INLINE void transpose_halves(const char * const * rows, size_t offset, float * out, int stride) {
+    DSPARK_UNROLL
+    for (int first = 0; first < 16; first += 8) {
+        ints pairs[4];
+        transpose_words(rows, offset + 2 * first, pairs);
+        DSPARK_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            store(out + (first + 2 * i) * stride, widen_words(pairs[i]));
+            store(out + (first + 2 * i + 1) * stride, widen_words(shift_right(pairs[i], 16)));
+        }
+    }
+}
+
+DSPARK_INLINE quantized32 quantize32(const float * values) {
+    float32x4_t peak = vdupq_n_f32(0.0f);
+    for (int i = 0; i < 32; i += 4) {
+        peak = vmaxq_f32(peak, vabsq_f32(vld1q_f32(values + i)));
+    }
+    const float top     = vmaxvq_f32(peak);
+    const float inverse = top > 1e-30f ? 127.0f / top : 0.0f;
+
+    quantized32 out = { {}, top / 127.0f, 0 };
+    for (int i = 0; i < 32; i += 8) {
+        const auto rounded = [&](int at) {
+            return vmovn_s32(vcvtnq_s32_f32(vmulq_n_f32(vld1q_f32(values + at), inverse)));
+        };
+        const int16x8_t codes = vcombine_s16(rounded(i), rounded(i + 4));
+        vst1_s8(out.codes + i, vmovn_s16(codes));
+        out.sum += vaddvq_s16(codes);
+    }
+    return out;
+}
+
+}  // namespace dspark::simd

@@ -1,0 +1,100 @@
+"""Stands in for llama-server where a test needs an exact reply, which no small model can be made to give.
+
+`script.json` beside the program maps the last word of a user's message to the steps of its reply. A step is text, or a
+mapping with one of: thought, wait (for a file of that name), error, die (a line for the log), final (keys of the last
+chunk). Each request is added to `requests.jsonl`. A token is a word.
+"""
+
+import json
+import os
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+FOLDER = Path(sys.argv[0]).parent
+
+
+class MockEngine:
+    """The test's side."""
+
+    def __init__(self, folder, monkeypatch):
+        monkeypatch.setenv("DSPARK_ENGINE", str(folder))
+        self.folder = folder
+        folder.mkdir()
+        (folder / "llama-server").write_text(f"#!{sys.executable} -S\n{Path(__file__).read_text()}")
+        (folder / "llama-server").chmod(0o755)
+        self.script()
+
+    def script(self, **replies):
+        (self.folder / "script.json").write_text(json.dumps(replies))
+
+    def release(self, name):
+        (self.folder / name).touch()
+
+    @property
+    def requests(self):
+        return [json.loads(line) for line in (self.folder / "requests.jsonl").read_text().splitlines()]
+
+    @property
+    def last_contents(self):
+        return [message["content"] for message in self.requests[-1]["messages"]]
+
+
+def option(name):
+    return int(sys.argv[sys.argv.index(name) + 1])
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def begin(self, status, body=None):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(body).encode() if body else b"")
+
+    def send(self, chunk):
+        self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+
+    def do_GET(self):
+        self.begin(200, {"chat_template": "enable_thinking"})
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with (FOLDER / "requests.jsonl").open("a") as log:
+            print(json.dumps(request), file=log)
+        size = sum(len(message["content"].split()) for message in request["messages"])
+        if size >= option("--ctx-size"):
+            sizes = {"n_prompt_tokens": size, "n_ctx": option("--ctx-size")}
+            return self.begin(400, {"error": {"type": "exceed_context_size_error", **sizes}})
+
+        self.begin(200)
+        script, final = json.loads((FOLDER / "script.json").read_text()), {}
+        for step in script.get(request["messages"][-1]["content"].split()[-1], ["Noted."]):
+            final |= self.perform({"text": step} if isinstance(step, str) else step)
+        timings = {"cache_n": 1, "prompt_n": size - 1, "prompt_ms": 250, "predicted_n": 7, "predicted_per_second": 9}
+        choice = {"delta": {}, "finish_reason": final.pop("finish_reason", "stop")}
+        self.send({"choices": [choice], "timings": timings, **final})
+        self.wfile.write(b"data: [DONE]\n\n")
+
+    def perform(self, step):
+        for key, field in (("text", "content"), ("thought", "reasoning_content")):
+            text = step.get(key, "")
+            for start in range(0, len(text), 3):
+                self.send({"choices": [{"delta": {field: text[start : start + 3]}}]})
+        while "wait" in step and not (FOLDER / step["wait"]).exists():
+            time.sleep(0.005)
+        if "error" in step:
+            self.send({"error": {"message": step["error"]}})
+        if "die" in step:
+            print(step["die"], flush=True)
+            os._exit(3)
+        return step.get("final", {})
+
+
+if __name__ == "__main__":
+    server = ThreadingHTTPServer(("127.0.0.1", option("--port")), Handler)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    sys.stdin.read()

@@ -1,0 +1,38 @@
+"""A tiny model with MiniCPM5's special tokens whose next token depends on the last alone, so that it says its lines."""
+
+import json
+
+import numpy as np
+import tiny
+
+CONTROL = ["<function", "</function>", "<param", "</param>", "<tool_response>", "</tool_response>", "/think"]
+THOUGHT, CALL = "Let me see.", ["<function", ' name="get_time">', "<param", ' name="city">', "Oslo", "</param>"]
+LINES = [
+    ["Ċ", THOUGHT, "</think>", "\n\n", *CALL, "</function>", "<|im_end|>"],
+    ["Sing", " la", " di", " da", " la"],
+]
+"""Ċ is a newline. A prompt with thinking on ends in one, and with thinking off in two."""
+
+
+def write_scripted(folder, template):
+    """Returns the token ids by their text."""
+    tensors = tiny.write_target(folder, vocab_size=tiny.VOCAB + 32)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    for text in CONTROL + [text for line in LINES for text in line]:
+        if text not in ids:
+            ids[text] = len(ids)
+            added = {"id": ids[text], "content": text, "special": text in CONTROL}
+            tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | added)
+    tiny.write_json(folder / "tokenizer.json", tokenizer)
+
+    embedding, head = tensors["model.embed_tokens.weight"], np.zeros(tensors["lm_head.weight"].shape)
+    for line in LINES:
+        for text, following in zip(line, line[1:], strict=False):
+            head[ids[following]] += 3 * embedding[ids[text]]
+    silent = {name: tiny.bf16(values * 0) for name, values in tensors.items() if "_proj" in name}
+    ends = {"lm_head.weight": tiny.bf16(head), "model.norm.weight": tiny.bf16(np.ones(tiny.WIDTH))}
+    tiny.save(folder / "model.safetensors", tensors | silent | ends)
+    return ids
