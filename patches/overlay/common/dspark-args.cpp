@@ -6,8 +6,11 @@
 #include <thread>
 
 #ifdef _WIN32
+#    define NOMINMAX
 #    include <io.h>
+#    include <windows.h>
 #else
+#    include <poll.h>
 #    include <unistd.h>
 #endif
 
@@ -26,18 +29,56 @@ static void set_length(common_params & params, const std::string & value) {
     } else {
         throw std::invalid_argument("must be 'auto' or a number from 0 to 7");
     }
-    params.speculative.draft.n_max = common_params_dspark::LENGTH_MAX;
+    params.speculative.draft.n_max         = common_params_dspark::LENGTH_MAX;
+    params.speculative.dspark.is_scheduled = true;
+}
+
+static void wait_until_stdin_closes() {
+    // a router's child gets its commands there, which must stay unread
+    if (std::getenv("LLAMA_SERVER_ROUTER_PORT")) {
+#ifdef _WIN32
+        while (PeekNamedPipe(GetStdHandle(STD_INPUT_HANDLE), nullptr, 0, nullptr, nullptr, nullptr)) {
+            Sleep(100);
+        }
+#else
+        pollfd input = { 0, POLLHUP, 0 };
+        while (poll(&input, 1, -1) < 0 && errno == EINTR) {
+        }
+#endif
+        return;
+    }
+    // not stdio, whose lock would keep exit() waiting
+    char byte;
+    for (auto n = read(0, &byte, 1); n > 0 || (n < 0 && errno == EINTR); n = read(0, &byte, 1)) {
+    }
 }
 
 // A pipe closes however its writer ends, so this covers SIGKILL too, on every system.
 static void exit_with_stdin(common_params &) {
     std::thread([] {
-        // not stdio, whose lock would keep exit() waiting
-        char byte;
-        for (auto n = read(0, &byte, 1); n > 0 || (n < 0 && errno == EINTR); n = read(0, &byte, 1)) {
-        }
+        wait_until_stdin_closes();
         std::_Exit(0);
     }).detach();
+}
+
+static std::vector<common_arg> server_args() {
+    return {
+        common_arg({ "--prompt-dir" }, "DIR", "folder that keeps the state of prompts between runs (default: none)",
+                   [](common_params & params, const std::string & value) { params.dspark.prompt_dir = value; }),
+        common_arg(
+            { "--prompt-dir-size" }, "MIB",
+            string_format("total size of the kept prompts (default: %d)", common_params_dspark_server{}.prompt_dir_mib),
+            [](common_params & params, int value) { params.dspark.prompt_dir_mib      = at_least(value, 0); }),
+        common_arg({ "--max-body" }, "MIB", "largest request body (default: 0, llama.cpp's own limit)",
+                   [](common_params & params, int value) { params.dspark.max_body_mib = at_least(value, 0); }),
+        common_arg({ "--max-queue" }, "N", "completions that may wait for a slot (default: 0, any number)",
+                   [](common_params & params, int value) { params.dspark.max_queue    = at_least(value, 0); }),
+        common_arg({ "--loop-limit" }, "N",
+                   "end a reply that has repeated itself exactly for N tokens (default: 0, never)",
+                   [](common_params & params, int value) { params.dspark.loop_limit   = at_least(value, 0); }),
+        common_arg({ "--models-fixed" }, "as a router, serve the presets alone, and neither download nor delete models",
+                   [](common_params & params) { params.dspark.models_fixed            = true; }),
+    };
 }
 
 std::vector<common_arg> dspark_args(const common_params_dspark & defaults) {
@@ -62,6 +103,9 @@ std::vector<common_arg> dspark_args(const common_params_dspark & defaults) {
     };
     for (common_arg & arg : args) {
         arg.set_spec().set_examples({ LLAMA_EXAMPLE_SERVER, LLAMA_EXAMPLE_CLI });
+    }
+    for (common_arg & arg : server_args()) {
+        args.push_back(arg.set_examples({ LLAMA_EXAMPLE_SERVER }));
     }
     return args;
 }

@@ -1,4 +1,5 @@
 #include "dspark-chain.h"
+
 #include "dspark-noise.h"
 #include "ggml-backend.h"
 

@@ -1,10 +1,9 @@
-// The DSpark draft path: runs the draft model, the Markov chain and the scheduler, round by round.
+// The DSpark draft path: runs the draft model and the Markov chain, round by round.
 #pragma once
 
 #include "dspark-chain.h"
 #include "dspark-context.h"
-#include "dspark-scheduler.h"
-#include "speculative.h"
+#include "dspark-rounds.h"
 
 class dspark_drafter {
   public:
@@ -16,37 +15,22 @@ class dspark_drafter {
 
     dspark_drafter(const common_params_speculative & params, uint32_t n_seq);
 
-    int max_length() const { return longest; }
-
-    void begin(llama_seq_id seq);
-    void draft(std::vector<common_speculative_draft_params> & requests);
-    void process(const common_batch & batch);
-    void accept(llama_seq_id seq, int n_accepted);
+    void draft(dspark_requests & requests);
+    void process(const common_batch & ran);
     void end(llama_seq_id seq, llama_pos pos_end);
 
+    dspark_rounds rounds;
+
   private:
-    struct round {
-        dspark_load                  load       = { 0, 0 };
-        int                          length     = 0;
-        int64_t                      started_us = 0;  // of the target's step; 0 once it has run
-        std::vector<llama_seq_id>    seqs;
-        std::vector<dspark_proposal> proposals;       // one for each of `seqs`, or none
-    };
+    // One proposal for each sequence of the round, or none if the draft failed.
+    std::vector<dspark_proposal> propose(dspark_requests & requests, int n_rows);
+    void                         give_up();
 
-    bool propose(std::vector<common_speculative_draft_params> & requests, int n_rows);
-    void give_up();
-    void save_costs() const;
-
-    common_params_dspark settings;
-    float                min_confidence;
-    int                  shortest;
-    llama_context *      ctx;
-    int                  longest;
-    dspark_chain         chain;
-    dspark_context       context;
-    dspark_scheduler     scheduler;
-    common_batch         batch;
-    std::vector<bool>    is_generating;
-    round                current;
-    bool                 has_failed = false;
+    llama_seq_id    n_seq;
+    float           min_confidence;
+    llama_context * ctx;
+    dspark_chain    chain;
+    dspark_context  context;
+    common_batch    batch;
+    bool            has_failed = false;
 };

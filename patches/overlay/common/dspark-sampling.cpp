@@ -1,6 +1,7 @@
+#include "dspark-sampling.h"
+
 #include "common.h"
 #include "dspark-noise.h"
-#include "dspark-sampling.h"
 
 #include <algorithm>
 #include <array>

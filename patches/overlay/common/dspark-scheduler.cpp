@@ -19,7 +19,9 @@ void follow(double & mean, double value, double weight) {
 
 }  // namespace
 
-dspark_scheduler::dspark_scheduler(int max_length) : max_length(std::min(max_length, DSPARK_MAX_LENGTH)) {}
+dspark_scheduler::dspark_scheduler(int max_length, bool is_draft_free) :
+    max_length(std::min(max_length, DSPARK_MAX_LENGTH)),
+    is_draft_free(is_draft_free) {}
 
 int dspark_scheduler::plan(dspark_load now) {
     load       = now;
@@ -36,7 +38,7 @@ int dspark_scheduler::plan(dspark_load now) {
     }
     // each drafted token has a cost, so draft just one more than tends to be verified
     const int n_used = std::count_if(r.use.begin(), r.use.end(), [](double use) { return use > RARELY_USED; });
-    return std::min(n_used + 1, max_length);
+    return is_draft_free ? max_length : std::min(n_used + 1, max_length);
 }
 
 // By verified length, from 0.
@@ -114,7 +116,7 @@ void dspark_scheduler::finish(const std::vector<dspark_proposal> & proposals) {
         follow(r.use[position], position < length + (length + 1 == static_cast<int>(tokens.size())), weight);
     }
 
-    r.is_probe = r.gain < 0.0;
+    r.is_probe = r.gain < 0.0 && !is_draft_free;
     if (r.is_probe) {
         const int    probed = best_length(tokens, 1.0, 1);
         const double loss   = -r.gain + (tokens[timid] - time(timid)) - (tokens[probed] - time(probed));

@@ -20,7 +20,8 @@ struct dspark_proposal {
 
 class dspark_scheduler {
   public:
-    explicit dspark_scheduler(int max_length);
+    // A draft that is free is always made in full, and only its verification is decided.
+    explicit dspark_scheduler(int max_length, bool is_draft_free = false);
 
     // How many tokens to draft; 0 for a plain step.
     int plan(dspark_load load);
@@ -50,6 +51,7 @@ class dspark_scheduler {
     int                 best_length(const std::vector<double> & tokens, double speed, int shortest) const;
 
     int                   max_length;
+    bool                  is_draft_free;
     dspark_load           load = { 1, 0 };
     std::map<int, record> records;
     dspark_acceptance     acceptance[2];  // greedy, sampled

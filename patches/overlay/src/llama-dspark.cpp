@@ -1,5 +1,6 @@
-#include "llama-context.h"
 #include "llama-dspark.h"
+
+#include "llama-context.h"
 #include "llama-impl.h"
 #include "models/models.h"
 

@@ -1,4 +1,5 @@
 #include "ggml-dspark.h"
+
 #include "ggml-impl.h"
 
 #include <algorithm>
