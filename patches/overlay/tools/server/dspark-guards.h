@@ -1,0 +1,54 @@
+// Limits on requests, and the answers that name them.
+#pragma once
+
+#include "server-common.h"
+
+#include <atomic>
+
+// A completion's place among those that run or wait, held until its response ends.
+class dspark_admission {
+  public:
+    dspark_admission()                                     = default;
+    dspark_admission(const dspark_admission &)             = delete;
+    dspark_admission & operator=(const dspark_admission &) = delete;
+
+    ~dspark_admission() { n_admitted -= is_admitted; }
+
+    bool enter(const common_params & params) {
+        is_admitted = ++n_admitted <= params.n_parallel + params.dspark.max_queue || params.dspark.max_queue == 0;
+        n_admitted -= !is_admitted;
+        return is_admitted;
+    }
+
+    static json refusal(const common_params & params) {
+        return format_error_response(
+            string_format("The server is busy: %d requests are waiting (--max-queue). Try again shortly.",
+                          params.dspark.max_queue),
+            ERROR_TYPE_UNAVAILABLE);
+    }
+
+  private:
+    static inline std::atomic<int> n_admitted = 0;
+
+    bool is_admitted = false;
+};
+
+inline std::string dspark_body_refusal(int max_mib) {
+    json error    = format_error_response(string_format("The request is larger than %d MiB (--max-body).", max_mib),
+                                          ERROR_TYPE_INVALID_REQUEST);
+    error["code"] = 413;
+    return safe_json_to_str({
+        { "error", error }
+    });
+}
+
+// Browsers take one origin in Access-Control-Allow-Origin, never a list.
+inline std::string dspark_origin_to_allow(const std::string & allowed, const std::string & origin) {
+    const auto origins = string_split<std::string>(allowed, ',');
+    for (const std::string & entry : origins) {
+        if (string_strip(entry) == origin) {
+            return origin;
+        }
+    }
+    return origins.empty() ? "" : origins.front();
+}

@@ -1,0 +1,54 @@
+// Notices a reply that repeats itself exactly, and tells the client what was cut.
+#pragma once
+
+#include "server-common.h"
+
+#include <algorithm>
+#include <array>
+
+class dspark_loop {
+  public:
+    // True once the latest `limit` tokens or more are one passage over and over. A limit of 0 never is.
+    bool add(llama_token token, int limit) {
+        for (int period = 1; limit > 0 && period <= std::min(n_tokens, MAX_PERIOD); ++period) {
+            int & run = runs[period - 1];
+            run       = token == latest[(n_tokens - period) % MAX_PERIOD] ? run + 1 : 0;
+            is_found |= run + period >= std::max(limit, MIN_REPEATS * period);
+        }
+        latest[n_tokens++ % MAX_PERIOD] = token;
+        return is_found;
+    }
+
+    bool is_found = false;
+
+  private:
+    static constexpr int MAX_PERIOD  = 512;
+    static constexpr int MIN_REPEATS = 4;
+
+    std::array<llama_token, MAX_PERIOD> latest   = {};
+    std::array<int, MAX_PERIOD>         runs     = {};  // by period: latest tokens that equal the one a period before
+    int                                 n_tokens = 0;
+};
+
+struct dspark_notices {
+    bool has_looped      = false;
+    bool is_thinking_cut = false;
+
+    // A reply in any of the APIs, or the final events of its stream.
+    json added_to(json reply) const {
+        if (reply.is_array()) {
+            for (json & event : reply) {
+                json & data = event.contains("data") ? event.at("data") : event;
+                data        = added_to(data);
+            }
+        } else if (reply.is_object()) {
+            if (has_looped) {
+                reply["stopped"] = "repetition";
+            }
+            if (is_thinking_cut) {
+                reply["thinking_cut"] = true;
+            }
+        }
+        return reply;
+    }
+};

@@ -1,0 +1,198 @@
+#include "dspark-prompt-store.h"
+
+#include "log.h"
+
+#include <algorithm>
+#include <cinttypes>
+#include <cstring>
+#include <fstream>
+#include <random>
+#include <regex>
+#include <sstream>
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr char FORMAT[] = "dspark-prompt 1 ";
+
+struct trailer {
+    uint64_t state_bytes;
+    uint64_t n_tokens;
+    char     format[16];
+    char     key[16];
+};
+
+// All that decides the values in a slot's state.
+std::string key_of(const common_params & params) {
+    std::ostringstream text;
+    for (const std::string & name : { params.model.path, params.speculative.draft.mparams.path }) {
+        std::error_code ignored;
+        const fs::path  file = fs::u8path(name);
+        if (!name.empty()) {
+            text << fs::weakly_canonical(file, ignored).u8string() << ' ' << fs::file_size(file, ignored) << ' '
+                 << static_cast<int64_t>(fs::last_write_time(file, ignored).time_since_epoch().count()) << ' ';
+        }
+    }
+    for (const double setting : std::initializer_list<double>{
+             double(params.cache_type_k), double(params.cache_type_v), double(params.flash_attn_type),
+             double(params.swa_full), double(params.rope_scaling_type), params.rope_freq_base, params.rope_freq_scale,
+             params.yarn_ext_factor, params.yarn_attn_factor, params.yarn_beta_fast, params.yarn_beta_slow,
+             double(params.yarn_orig_ctx), double(params.speculative.dspark.window) }) {
+        text << setting << ' ';
+    }
+    uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, as std::hash may differ between builds
+    for (const unsigned char byte : text.str()) {
+        hash = (hash ^ byte) * 0x100000001b3;
+    }
+    return string_format("%016" PRIx64, hash);
+}
+
+// Leaves the stream at the tokens.
+std::optional<trailer> read_trailer(std::ifstream & in) {
+    trailer end = {};
+    in.seekg(-static_cast<std::streamoff>(sizeof(end)), std::ios::end);
+    const uint64_t n_before = in.tellg();
+    if (!in.read(reinterpret_cast<char *>(&end), sizeof(end)) ||
+        std::memcmp(end.format, FORMAT, sizeof(end.format)) != 0 || end.state_bytes > n_before ||
+        end.n_tokens != (n_before - end.state_bytes) / sizeof(llama_token)) {
+        return {};
+    }
+    in.seekg(end.state_bytes);
+    return end;
+}
+
+// Whatever else is in the folder is left alone.
+std::vector<fs::path> our_files(const fs::path & folder) {
+    static const std::regex ours("[0-9a-f]{16}-[0-9a-f]{16}\\.(prompt|partial)");
+
+    std::vector<fs::path> files;
+    std::error_code       error;
+    for (fs::directory_iterator it(folder, error), end; !error && it != end; it.increment(error)) {
+        if (std::regex_match(it->path().filename().u8string(), ours)) {
+            files.push_back(it->path());
+        }
+    }
+    return files;
+}
+
+void touch(const fs::path & file) {
+    std::error_code ignored;
+    fs::last_write_time(file, fs::file_time_type::clock::now(), ignored);
+}
+
+}  // namespace
+
+dspark_prompt_store::dspark_prompt_store(const common_params & params) :
+    max_bytes(static_cast<uintmax_t>(params.dspark.prompt_dir_mib) << 20),
+    key(key_of(params)) {
+    // these change the state in ways that the key does not cover
+    if (max_bytes > 0 && params.lora_adapters.empty() && params.control_vectors.empty() &&
+        params.kv_overrides.empty() && params.mmproj.path.empty()) {
+        folder = fs::u8path(params.dspark.prompt_dir);
+    }
+}
+
+bool dspark_prompt_store::stamp(const path & file, const llama_tokens & tokens) const {
+    std::error_code error;
+    trailer         end = { fs::file_size(file, error), tokens.size(), {}, {} };
+    std::memcpy(end.format, FORMAT, sizeof(end.format));
+    key.copy(end.key, sizeof(end.key));
+
+    std::ofstream out(file, std::ios::binary | std::ios::app);
+    out.write(reinterpret_cast<const char *>(tokens.data()), tokens.size() * sizeof(llama_token));
+    out.write(reinterpret_cast<const char *>(&end), sizeof(end));
+    return !error && out.flush();
+}
+
+bool dspark_prompt_store::is_for_another_model(const path & file) const {
+    std::ifstream in(file, std::ios::binary);
+    const auto    end = read_trailer(in);
+    return end && std::string(end->key, sizeof(end->key)) != key;
+}
+
+std::vector<dspark_prompt_store::entry> dspark_prompt_store::entries(const llama_tokens & tokens) const {
+    std::vector<entry> found;
+    for (const path & file : our_files(folder)) {
+        if (file.extension() != ".prompt" || file.filename().u8string().rfind(key, 0) != 0) {
+            continue;
+        }
+        std::ifstream in(file, std::ios::binary);
+        const auto    end = read_trailer(in);
+        llama_tokens  kept(end ? end->n_tokens : 0);
+        if (end && in.read(reinterpret_cast<char *>(kept.data()), kept.size() * sizeof(llama_token))) {
+            const size_t n_shared =
+                std::mismatch(kept.begin(), kept.end(), tokens.begin(), tokens.end()).first - kept.begin();
+            found.push_back({ file, kept.size(), n_shared });
+        }
+    }
+    return found;
+}
+
+std::optional<dspark_prompt_store::entry> dspark_prompt_store::find(const llama_tokens & tokens,
+                                                                    size_t               n_wanted) const {
+    std::optional<entry> best;
+    for (const entry & candidate : entries(tokens)) {
+        if (candidate.n_shared >= n_wanted) {
+            best     = candidate;
+            n_wanted = candidate.n_shared + 1;
+        }
+    }
+    if (best) {
+        touch(best->file);
+    }
+    return best;
+}
+
+void dspark_prompt_store::keep(const llama_tokens &                             tokens,
+                               const std::function<bool(const std::string &)> & write) const {
+    if (find(tokens, tokens.size())) {
+        return;
+    }
+    std::random_device random;
+    const std::string  name    = string_format("%s-%08x%08x", key.c_str(), random(), random());
+    const path         partial = folder / (name + ".partial");
+
+    std::error_code ignored;
+    try {
+        if (fs::create_directories(folder) || our_files(folder).empty()) {
+            fs::permissions(folder, fs::perms::owner_all, ignored);
+        }
+        std::ofstream{ partial };
+        fs::permissions(partial, fs::perms::owner_read | fs::perms::owner_write);
+        if (!write(partial.u8string()) || !stamp(partial, tokens)) {
+            throw std::runtime_error("writing failed; is the disk full?");
+        }
+        if (fs::file_size(partial) > max_bytes) {
+            throw std::runtime_error("it is larger than --prompt-dir-size");
+        }
+        for (const entry & older : entries(tokens)) {
+            if (older.n_shared == older.n_tokens) {
+                fs::remove(older.file, ignored);
+            }
+        }
+        touch(partial);  // by the same clock as every other use
+        fs::rename(partial, folder / (name + ".prompt"));
+    } catch (const std::exception & error) {
+        LOG_WRN("could not keep a prompt in '%s': %s\n", folder.u8string().c_str(), error.what());
+        fs::remove(partial, ignored);
+    }
+    trim();
+}
+
+void dspark_prompt_store::trim() const {
+    std::error_code                                  error;
+    std::vector<std::pair<fs::file_time_type, path>> files;
+    for (const path & file : our_files(folder)) {
+        files.emplace_back(fs::last_write_time(file, error), file);
+    }
+    std::sort(files.rbegin(), files.rend());
+
+    uintmax_t total = 0;
+    for (const auto & [used, file] : files) {
+        const uintmax_t size = fs::file_size(file, error);
+        if (!error && (total += size) > max_bytes) {
+            fs::remove(file, error);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+#include "dspark-text.h"
+
+#include <algorithm>
+#include <random>
+
+// Digits pass through every filter unchanged.
+static const std::string & the_mark() {
+    static const std::string mark = [] {
+        std::random_device random;
+        return string_format("%010u%010u", random(), random());
+    }();
+    return mark;
+}
+
+dspark_text::dspark_text(const llama_vocab * vocab) : vocab(vocab) {
+    for (llama_token token = 0; vocab && token < llama_vocab_n_tokens(vocab); ++token) {
+        if (llama_vocab_get_attr(vocab, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
+            const std::string_view text = llama_vocab_get_text(vocab, token);
+            if (!text.empty()) {
+                controls[text] = token;
+                lengths.insert(text.size());
+                is_first_byte[static_cast<uint8_t>(text[0])] = true;
+            }
+        }
+    }
+}
+
+size_t dspark_text::control_at(std::string_view text) const {
+    if (is_first_byte[static_cast<uint8_t>(text[0])]) {
+        for (size_t length : lengths) {
+            if (length <= text.size() && controls.count(text.substr(0, length))) {
+                return length;
+            }
+        }
+    }
+    return 0;
+}
+
+// The next part of the message could complete it.
+bool dspark_text::could_start_control(std::string_view end) const {
+    return is_first_byte[static_cast<uint8_t>(end[0])] && end.size() < *lengths.begin() &&
+           std::any_of(
+               controls.begin(), controls.end(),
+               [&](const auto & control) { return control.first.substr(0, end.size()) == end; });
+}
+
+// After the first character, since templates look for "<" to decide on quoting.
+std::string dspark_text::marked(std::string_view text) {
+    std::string out;
+    while (!text.empty()) {
+        size_t length = 1;
+        while (length < text.size() && (text[length] & 0xc0) == 0x80) {
+            length++;
+        }
+        out += text.substr(0, length);
+        if (control_at(text) || could_start_control(text)) {
+            out += the_mark();
+            n_marks++;
+        }
+        text.remove_prefix(length);
+    }
+    return out;
+}
+
+json dspark_text::marked_json(const json & value) {
+    json out = value.is_object() ? json::object() : json::array();
+    if (value.is_object()) {
+        for (const auto & [key, item] : value.items()) {
+            out[marked(key)] = marked_json(item);
+        }
+    } else if (value.is_array()) {
+        for (const json & item : value) {
+            out.push_back(marked_json(item));
+        }
+    } else {
+        return value.is_string() ? json(marked(value.get<std::string>())) : value;
+    }
+    return out;
+}
+
+void dspark_text::mark(common_chat_templates_inputs & inputs) {
+    for (common_chat_msg & message : inputs.messages) {
+        if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE && &message == &inputs.messages.back()) {
+            break;
+        }
+        for (std::string * text : { &message.role, &message.content, &message.reasoning_content, &message.tool_name,
+                                    &message.tool_call_id }) {
+            *text = marked(*text);
+        }
+        for (auto & part : message.content_parts) {
+            part.text = marked(part.text);
+        }
+        for (auto & call : message.tool_calls) {
+            // decoded first, as JSON has other ways to spell a character
+            const json        arguments = json::parse_no_throw(call.arguments);
+            const size_t      n_before  = n_marks;
+            const std::string text = arguments.is_discarded() ? marked(call.arguments) : marked_json(arguments).dump();
+            if (n_marks > n_before) {
+                call.arguments = text;
+            }
+            call.name = marked(call.name);
+            call.id   = marked(call.id);
+        }
+    }
+    for (common_chat_tool & tool : inputs.tools) {
+        tool.description = marked(tool.description);
+    }
+}
+
+std::string dspark_text::unmarked(std::string text) {
+    string_replace_all(text, the_mark(), "");
+    return text;
+}
+
+json dspark_text::prompt(const std::string & rendered) const {
+    if (n_marks == 0) {
+        return rendered;
+    }
+    llama_tokens tokens;
+    if (llama_vocab_get_add_bos(vocab)) {
+        tokens.push_back(llama_vocab_bos(vocab));
+    }
+    size_t     start    = 0;
+    const auto add_text = [&](size_t end) {
+        const auto plain = common_tokenize(vocab, unmarked(rendered.substr(start, end - start)), false, false);
+        tokens.insert(tokens.end(), plain.begin(), plain.end());
+    };
+    for (size_t at = 0; at < rendered.size();) {
+        const std::string_view rest = std::string_view(rendered).substr(at);
+        if (const size_t length = control_at(rest)) {
+            add_text(at);
+            tokens.push_back(controls.at(rest.substr(0, length)));
+            start = at += length;
+        } else {
+            at++;
+        }
+    }
+    add_text(rendered.size());
+    return tokens;
+}
