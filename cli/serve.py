@@ -110,7 +110,9 @@ def _shell_line(words: list[str]) -> str:
 
 def _line_to_paste(client: Client, model: str, key_file: Path | None) -> str:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello"}]}, ensure_ascii=False)
-    line = _shell_line(["curl", f"{client.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body])
+    line = _shell_line(
+        ["curl", f"{client.url}/v1/chat/completions", "-H", "Content-Type: application/json", "-d", body]
+    )
     key = f"$(cat {shlex.quote(str(key_file.absolute()))})" if key_file else "$DSPARK_API_KEY"
     return f'{line} -H "Authorization: Bearer {key}"' if client.key else line
 

@@ -15,8 +15,7 @@ from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.fetch import fetch
 from dspark.runtime.files import short_hash
-from dspark.runtime.hub import REPO_NAME, pin_repository
-from dspark.runtime.listing import with_all_files
+from dspark.runtime.hub import REPO_NAME, pin_repository, with_all_files
 from dspark.runtime.lock import Lock, PinnedCheckpoint, load_lock
 
 DEFAULT_MODEL = "minicpm5-2b"

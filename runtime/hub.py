@@ -69,6 +69,24 @@ def unpin_repository(repo: str) -> None:
     _record(repo, "main").unlink(missing_ok=True)
 
 
+def with_all_files(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
+    """Adds what the Hub lists at the pinned revision. Asks once: the record of the Hub's hashes keeps the names too."""
+    if known := _read(_record(pinned.repo, pinned.revision)):
+        return replace(pinned, files=known.files | pinned.files)
+
+    from huggingface_hub import HfApi
+
+    with hub_errors(pinned.repo):
+        listed = HfApi().model_info(pinned.repo, revision=pinned.revision).siblings or []
+    files = {file.rfilename: PinnedFile() for file in listed if NEEDED_FILES.fullmatch(file.rfilename)}
+    if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
+        raise DsparkError(
+            f"The Hub lists no config.json with safetensors weights in {pinned.repo} at {pinned.revision}.",
+            f"Set HF_ENDPOINT to another mirror.\n{WAYS_ON}",
+        )
+    return with_hashes(replace(pinned, files=files | pinned.files))
+
+
 def with_hashes(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
     """Fills in the Hub's own size and hash for each file that has none."""
     missing = [name for name, file in pinned.files.items() if not (file.sha256 or file.git_sha1)]

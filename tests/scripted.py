@@ -1,5 +1,6 @@
 """A tiny model with MiniCPM5's special tokens whose next token depends on the last alone, so that it says its lines."""
 
+import itertools
 import json
 
 import numpy as np
@@ -30,7 +31,7 @@ def write_scripted(folder, template):
 
     embedding, head = tensors["model.embed_tokens.weight"], np.zeros(tensors["lm_head.weight"].shape)
     for line in LINES:
-        for text, following in zip(line, line[1:], strict=False):
+        for text, following in itertools.pairwise(line):
             head[ids[following]] += 3 * embedding[ids[text]]
     silent = {name: tiny.bf16(values * 0) for name, values in tensors.items() if "_proj" in name}
     ends = {"lm_head.weight": tiny.bf16(head), "model.norm.weight": tiny.bf16(np.ones(tiny.WIDTH))}

@@ -42,7 +42,9 @@ def flags_for(features):
 
 def has_simde():
     probe = b"#include <simde/x86/avx512/dpbusd.h>\n"
-    return not subprocess.run([COMPILER, "-E", "-x", "c++", "-"], input=probe, capture_output=True, check=False).returncode
+    return not subprocess.run(
+        [COMPILER, "-E", "-x", "c++", "-"], input=probe, capture_output=True, check=False
+    ).returncode
 
 
 def recipe(variant):
@@ -52,7 +54,11 @@ def recipe(variant):
         if is_native or platform.machine() == "arm64":
             return [COMPILER, *NEON], [], True
         compiler, qemu = "aarch64-linux-gnu-g++", "qemu-aarch64"
-        return [compiler, *NEON, "-static"], [qemu, "-cpu", "neoverse-n1"], shutil.which(compiler) and shutil.which(qemu)
+        return (
+            [compiler, *NEON, "-static"],
+            [qemu, "-cpu", "neoverse-n1"],
+            shutil.which(compiler) and shutil.which(qemu),
+        )
     if variant == "avx2 on Haswell":
         if platform.machine() != "x86_64":
             pytest.skip("needs a compiler for x86")

@@ -7,6 +7,7 @@ import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from harness import wait_for
 
@@ -44,8 +45,8 @@ def test_a_prompt_survives_a_restart_privately_and_drafts_as_well(serve, demo, p
 def test_a_sleeping_server_unloads_and_wakes_with_its_prompt(serve, small, prompts):
     with serve(small.target, small.draft, draft_length="2", idle_seconds=1, prompt_cache=prompts) as server:
         expected, _ = answer(server, prompt(0))
-        maps = f"/proc/{server.engine.process.pid}/maps"
-        wait_for(lambda: ".gguf" not in open(maps).read())
+        process = psutil.Process(server.engine.process.pid)
+        wait_for(lambda: ".gguf" not in str(process.memory_maps()))
         assert server.call("/props")["is_sleeping"]
         assert answer(server, prompt(0)) == (expected, 599)
         assert server.complete(prompt(0), 8, ignore_eos=True)["timings"]["draft_n"] > 0
