@@ -5,6 +5,10 @@
 #include "kernels.h"
 #include "simd.h"
 
+#ifdef DSPARK_I8MM
+#    include "product-i8mm.h"
+#endif
+
 #include <algorithm>
 #include <type_traits>
 
@@ -22,9 +26,13 @@ template <typename Block> struct kernel {
         float  scales[8];
         float  negated_sums[2];  // per group; times zero * scale, they take the zero point out
         float  padding[6];
+#ifdef DSPARK_I8MM
+        i8mm::paired_steps paired;
+#endif
     };
 
-    static void quantize(const float * values, input & out) {
+    static void quantize(const float * values, input * tile, int token, [[maybe_unused]] int n_tokens) {
+        input & out         = tile[token];
         out.negated_sums[0] = out.negated_sums[1] = 0.0f;
         for (int lane = 0; lane < 8; ++lane) {
             const quantized32 q = quantize32(values + 32 * lane);
@@ -34,6 +42,9 @@ template <typename Block> struct kernel {
             out.scales[lane] = q.scale;
             out.negated_sums[lane / 4] -= q.scale * q.sum;
         }
+#ifdef DSPARK_I8MM
+        i8mm::pair_up(tile, token, n_tokens);
+#endif
     }
 
     // One block of HALVES rows, zero points aside.
@@ -110,6 +121,22 @@ template <typename Block> struct kernel {
                     prefetch(ahead + line);
                 }
                 floats * sum = sums[row / HALVES];
+#ifdef DSPARK_I8MM
+                if constexpr (TOKENS > 1) {
+                    floats * const both[2]   = { sum, sums[row | 1] };
+                    const floats * before[2] = { block == 0 ? nothing : both[0], block == 0 ? nothing : both[1] };
+                    if (row % 2 == 0) {
+                        const auto at = [&](int r) {
+                            return reinterpret_cast<const Block *>(rows[r]) + block;
+                        };
+                        i8mm::add_blocks<BITS, TOKENS>(at(row), at(row + 1), inputs, before, both);
+                    }
+                    if constexpr (constexpr int LAST = TOKENS - 1; TOKENS % 2) {
+                        add_block<1>(rows + row, block * sizeof(Block), inputs + LAST, before[0] + LAST, sum + LAST);
+                    }
+                    continue;
+                }
+#endif
                 add_block<TOKENS>(rows + row, block * sizeof(Block), inputs, block == 0 ? nothing : sum, sum);
             }
             for (int row = 0; row < PANEL_ROWS; row += LANES) {

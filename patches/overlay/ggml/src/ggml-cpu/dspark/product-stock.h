@@ -22,8 +22,9 @@ template <int BITS> struct kernel {
         int32_t start;  // takes the zero point out
     };
 
-    static void quantize(const float * values, input & out) {
-        const quantized32 q = quantize32(values);
+    static void quantize(const float * values, input * tile, int token, int /*n_tokens*/) {
+        input &           out = tile[token];
+        const quantized32 q   = quantize32(values);
         memcpy(out.steps, q.codes, sizeof(out.steps));
         out.scale = q.scale;
         out.start = -ZERO * q.sum;

@@ -71,10 +71,11 @@ size_t product_input_bytes(weight_type type, int64_t width, int64_t n_tokens) {
 
 void quantize_inputs(const product & p, int64_t token, const float * values, int64_t begin, int64_t end) {
     with_kernel(p.type, [&](auto kernel) {
-        const int64_t first  = token - token % TILE_TOKENS;
-        auto *        inputs = tile_at<decltype(kernel)>(p, first) + token % TILE_TOKENS;
+        const int64_t first    = token - token % TILE_TOKENS;
+        auto *        inputs   = tile_at<decltype(kernel)>(p, first);
+        const int     n_tokens = tile_size(p, first);
         for (int64_t at = begin; at < end; at += kernel.BLOCK_VALUES) {
-            kernel.quantize(values + at, inputs[at / kernel.BLOCK_VALUES * tile_size(p, first)]);
+            kernel.quantize(values + at, inputs + at / kernel.BLOCK_VALUES * n_tokens, token - first, n_tokens);
         }
     });
 }

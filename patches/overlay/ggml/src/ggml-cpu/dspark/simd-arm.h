@@ -15,10 +15,16 @@ struct floats {
     float32x4_t low, high;
 };
 
-constexpr const char * VARIANT      = "neon-dotprod";
-constexpr int          HALVES       = 1;
-constexpr int          LANES        = 8;
-constexpr bool         SIGNED_BYTES = true;
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#    define DSPARK_I8MM
+constexpr const char * VARIANT = "neon-i8mm";
+#else
+constexpr const char * VARIANT = "neon-dotprod";
+#endif
+
+constexpr int  HALVES       = 1;
+constexpr int  LANES        = 8;
+constexpr bool SIGNED_BYTES = true;
 
 DSPARK_INLINE int32x4_t load_words(const void * p, size_t offset = 0) {
     return vreinterpretq_s32_s8(vld1q_s8(static_cast<const int8_t *>(p) + offset));
