@@ -1,22 +1,58 @@
-# Most of the compile time goes to optimising code that runs once per request, or never. The last -O flag wins.
-if (MSVC OR NOT CMAKE_BUILD_TYPE STREQUAL "Release")
+# Users wait for this build. Most of its time goes to parsing the same headers over and over, and to optimising code that
+# runs once per request, or never. The last -O flag wins.
+if (MSVC OR NOT CMAKE_BUILD_TYPE STREQUAL "Release" OR NOT TARGET llama-server)
     return()
 endif()
 
-foreach (target llama-common server-context llama-server-impl cpp-httplib llama-imatrix llama-quantize-impl)
-    if (TARGET ${target})
-        target_compile_options(${target} PRIVATE -O1)
-    endif()
+# Compiles the sources whose paths match as one file, at this level.
+function(dspark_group target name level pattern)
+    get_target_property(folder ${target} SOURCE_DIR)
+    get_target_property(sources ${target} SOURCES)
+    list(FILTER sources INCLUDE REGEX "(^|/)(${pattern})\\.cpp$")
+    list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/:]+(/|$)")
+    set_source_files_properties(${sources} TARGET_DIRECTORY ${target} PROPERTIES UNITY_GROUP ${name} SKIP_UNITY_BUILD_INCLUSION OFF)
+    set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
+    get_target_property(output ${target} BINARY_DIR)
+    set_source_files_properties(${output}/CMakeFiles/${target}.dir/Unity/unity_${name}_cxx.cxx TARGET_DIRECTORY ${target}
+                                PROPERTIES COMPILE_OPTIONS ${level})
+endfunction()
+
+foreach (target llama llama-common server-context llama-server-impl cpp-httplib)
+    target_compile_options(${target} PRIVATE -O1)
+endforeach()
+foreach (target mtmd llama-imatrix llama-quantize-impl)
+    target_compile_options(${target} PRIVATE -O0)
 endforeach()
 
-# none of our models takes images or audio
-if (TARGET mtmd)
-    target_compile_options(mtmd PRIVATE -O0)
-endif()
+# These walk the vocabulary or the context, for every token or at every start.
+dspark_group(llama        step     -O2 "llama-(batch|context|graph|kv-cache)")
+dspark_group(llama        sampler  -O3 "llama-sampler")
+dspark_group(llama        vocab    -O2 "llama-vocab")
+dspark_group(llama        grammar  -O2 "llama-grammar")
+dspark_group(llama-common sampling -O3 "sampling|reasoning-budget|ngram-map|dspark-(sampling|chain)")
 
-# these walk the vocabulary or the context for every token
-if (TARGET llama-common)
-    foreach (name sampling reasoning-budget ngram-map dspark-sampling dspark-chain dspark-context)
-        set_property(SOURCE common/${name}.cpp TARGET_DIRECTORY llama-common APPEND PROPERTY COMPILE_OPTIONS -O3)
+dspark_group(llama             memory   -O1 "llama-(kv-cache-.*|memory.*)")
+dspark_group(llama             misc     -O1 "llama(-adapter|-arch|-chat|-cparams|-dspark|-hparams|-impl|-io|-mmap|-model-saver|-moe-cache|-quant)?")
+dspark_group(llama-common      chat     -O1 "chat-.*|peg-parser|json-schema.*|trie|unicode")
+dspark_group(llama-common      jinja    -O1 "jinja/.*")
+dspark_group(llama-common      rounds   -O1 "common|log|speculative|ngram-mod|dspark-(acceptance|context|costs|drafter|lookup|rounds|scheduler)")
+dspark_group(server-context    requests -O1 "dspark-.*|server-(chat|common|queue|schema|slot-sched|stream|task)")
+
+# These run once, or only describe a graph.
+dspark_group(llama             model   -Og "llama-model")
+dspark_group(llama             modelsa -O0 "models/[a-k].*")
+dspark_group(llama             modelsl -O0 "models/[l-z].*")
+dspark_group(llama-common      parsers -O0 "parsers/.*")
+dspark_group(llama-common      setup   -O0 "arg|preset|download|hf-cache|file-lock|fit|console|debug|imatrix-loader|dspark-args|subproc|llguidance|ngram-cache")
+dspark_group(server-context    unused  -O0 "server-(decision|realtime|tools|mcp)")
+dspark_group(llama-server-impl routes  -O0 "server(-.*)?")
+dspark_group(mtmd              core    -O0 "mtmd(-audio|-graph|-image|-model|-subcontext)?")
+dspark_group(mtmd              models  -O0 "models/.*")
+
+# Or one library's unoptimised copy of a template could stand in for another's.
+if (CMAKE_SYSTEM_NAME STREQUAL "Linux" AND BUILD_SHARED_LIBS)
+    foreach (target llama llama-common)
+        target_link_options(${target} PRIVATE LINKER:-Bsymbolic-functions)
     endforeach()
 endif()
