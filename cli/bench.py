@@ -21,8 +21,9 @@ from dspark.runtime import arguments
 from dspark.runtime.bench import Bench, Entry
 from dspark.runtime.build import build
 from dspark.runtime.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.hardware import memory_bandwidth, physical_cores, processor_name
+from dspark.runtime.hardware import memory_bandwidth, processor_name
 from dspark.runtime.prompts import load_prompts, questions
 from dspark.runtime.report import summarize
 from dspark.runtime.stock import Stock, known_flags
@@ -89,7 +90,7 @@ def bench(
     ]
 
     REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
-    cores = threads or physical_cores()
+    cores = threads or default_threads()
     bandwidth = memory_bandwidth(cores)
     found = Bench(engine, asked, REPORTER, max_tokens, system_tokens).run(entries, seconds)
     summaries = summarize(found, questions(asked), bandwidth)

@@ -12,9 +12,11 @@ from dspark.cli.console import REPORTER
 from dspark.cli.sources import find_model
 from dspark.cli.store import stored_gguf
 from dspark.runtime.command import Launch
+from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.fit import check_files_fit, require_target
 from dspark.runtime.header import Header, read_header
+from dspark.runtime.meanwhile import compiling_meanwhile
 from dspark.runtime.memory import require_memory
 
 DRAFT_LENGTHS = ("auto", *"01234567")
@@ -50,7 +52,7 @@ DraftLengthOption = Annotated[
 ]
 ContextOption = Annotated[int, typer.Option("--ctx", metavar="N", min=16, max=2**24, help="Context size in tokens.")]
 ThreadsOption = Annotated[
-    int | None, typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical cores.")
+    int | None, typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical performance cores.")
 ]
 BackendOption = Annotated[Backend, typer.Option(help="Where to compute. This version has the CPU only.")]
 
@@ -86,11 +88,12 @@ class RunOptions:
         model = find_model(self.model)
         draft_source = find_model(self.draft).source if self.draft else None if self.no_draft else model.draft
 
-        target = stored_gguf(model.source, target=model.target)
-        header = read_header(target, brief=True)
-        require_target(target, header)
-        draft = _usable(stored_gguf(draft_source, target=model.source), target, header) if draft_source else None
-        settings = (self.draft_length, self.context, self.threads, self.parallel, self.extra)
+        with compiling_meanwhile(REPORTER):
+            target = stored_gguf(model.source, target=model.target)
+            header = read_header(target, brief=True)
+            require_target(target, header)
+            draft = _usable(stored_gguf(draft_source, target=model.source), target, header) if draft_source else None
+        settings = (self.draft_length, self.context, self.threads or default_threads(), self.parallel, self.extra)
         launch = Launch(model.name, target, draft, *settings, lookup=not draft_source and not self.no_draft)
         require_memory(launch)
         return launch

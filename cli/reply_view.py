@@ -88,6 +88,7 @@ def keys_held_back() -> Iterator[None]:
 
 def _in_foreground() -> bool:
     """A background job that changes the terminal's settings is stopped."""
-    with suppress(OSError):
-        return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
+    if sys.platform != "win32":
+        with suppress(OSError):
+            return os.tcgetpgrp(sys.stdout.fileno()) == os.getpgrp()
     return False

@@ -7,7 +7,7 @@ from dspark.cli.console import REPORTER
 from dspark.cli.sources import Source
 from dspark.cli.store import convert_to
 from dspark.runtime import paths
-from dspark.runtime.build import build
+from dspark.runtime.build import QUANTIZE, build
 from dspark.runtime.command import Launch
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.footprint import bits_per_weight
@@ -50,7 +50,9 @@ def _quantized(engine: Path, source: Source, ours: Path, file_type: str, target:
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch, whole_file(output) as partial:
             readable = Path(scratch, "readable.gguf")
             if source.is_gguf:
-                _quantize(build(reporter=REPORTER), ours, readable, "q8_0")  # only our engine reads w4
+                _quantize(
+                    build(reporter=REPORTER, tools=[QUANTIZE]), ours, readable, "q8_0"
+                )  # only our engine reads w4
             else:
                 # A draft's acceptance counts, so it is rounded only once. A target has just 4 bits to begin with.
                 convert_to(source, readable, "bf16" if target else "q8_0", None, target)

@@ -11,7 +11,7 @@ import typer
 from dspark.cli.console import REPORTER, printable
 from dspark.cli.sources import DEMO_DRAFT
 from dspark.runtime import inventory, paths
-from dspark.runtime.current_engine import engine_folder
+from dspark.runtime.build import engine_folder, work_folder
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.hub import unpin_repository
@@ -150,7 +150,7 @@ def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it 
 
 
 def _old_builds(lock: Lock) -> list[Stored]:
-    current = [engine_folder(stock=False), engine_folder(stock=True)]
+    current = [engine_folder(stock=False), engine_folder(stock=True), work_folder(stock=False)]
     current.append(paths.home() / "sources" / f"{lock.engine.package}-{lock.engine.version}.tar.gz")
     if chosen := os.environ.get("DSPARK_ENGINE"):
         current.append(Path(chosen))

@@ -20,7 +20,7 @@ from dspark.convert.stored import StoredModel
 from dspark.convert.w4 import count_fallbacks, plan_w4
 from dspark.convert.weights import Weights
 from dspark.convert.writer import FILE_TYPES, PlannedTensor, require_room, write_gguf
-from dspark.runtime.build import build
+from dspark.runtime.build import IMATRIX, QUANTIZE, build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import write_error
 from dspark.runtime.fit import check_fit, traits_of
@@ -139,7 +139,7 @@ class _Job:
         self._write(model, FILE_TYPES["w4"], tensors, self.title)
 
     def write_stock(self, model: StoredModel) -> None:
-        engine, file_type = build(reporter=self.reporter), self.recipe.file_type
+        engine, file_type = build(reporter=self.reporter, tools=[QUANTIZE]), self.recipe.file_type
         options: list[object] = ["--allow-requantize"]
         if model.is_draft:
             options += ["--tensor-type", "^markov_w=q8_0"]  # only a few rows are read per token
@@ -166,7 +166,9 @@ class _Job:
         name, contents = text
         copy, imatrix = self.work / "text.txt", self.work / "imatrix.gguf"
         copy.write_bytes(contents.encode())
-        measure_importance(build(reporter=self.reporter), model.path, copy, name, imatrix, self.reporter)
+        measure_importance(
+            build(reporter=self.reporter, tools=[IMATRIX]), model.path, copy, name, imatrix, self.reporter
+        )
         return imatrix
 
     def _write(self, model: StoredModel, type_id: int, tensors: list[PlannedTensor], title: str) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 from dspark.runtime import paths
 from dspark.runtime.build import build
 from dspark.runtime.command import DEFAULT_CONTEXT
+from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive
 from dspark.runtime.fit import require_target
-from dspark.runtime.hardware import physical_cores
 from dspark.runtime.header import read_header
 from dspark.runtime.lock import load_lock
 from dspark.runtime.progress import SILENT, Reporter
@@ -31,7 +31,7 @@ def open_llama(path: Path, reporter: Reporter = SILENT, **settings: Any) -> Any:
     """A `llama_cpp.Llama` for a GGUF file. `settings` go to its constructor, and win over ours."""
     require_target(path, read_header(path, brief=True))
     bindings = import_bindings(reporter)
-    threads = settings.pop("n_threads", None) or physical_cores()
+    threads = settings.pop("n_threads", None) or default_threads()
     # Our attention kernel is behind flash_attn, which the bindings leave off.
     ours = {"n_ctx": DEFAULT_CONTEXT, "n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
     try:

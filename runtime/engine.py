@@ -4,11 +4,13 @@ import errno
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dspark.runtime.client import Client
 from dspark.runtime.errors import DsparkError
@@ -16,6 +18,11 @@ from dspark.runtime.errors import DsparkError
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 5
 """Long enough to write a full context to disk."""
+# For Popen, so that Ctrl-C at the terminal does not reach the process.
+if sys.platform == "win32":
+    DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+else:
+    DETACHED: dict[str, Any] = {"start_new_session": True}
 
 
 def claim_port(host: str, port: int) -> int:
@@ -70,14 +77,14 @@ def running(command: list[str], client: Client, log: Path | None = None) -> Iter
     environment = os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600) if log else os.dup(2)
     try:
-        # In a session of its own, Ctrl-C does not reach it. It exits when our end of the pipe closes, however we end.
+        # It exits when our end of the pipe closes, however we end.
         process = subprocess.Popen(
             [*command, "--exit-with-stdin"],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             env=environment,
-            start_new_session=True,
+            **DETACHED,
         )
     finally:
         os.close(output)

@@ -1,6 +1,5 @@
 """The processor and memory that a measurement ran on."""
 
-import os
 import platform
 import re
 import time
@@ -11,14 +10,6 @@ from pathlib import Path
 BANDWIDTH_BYTES = 1 << 30
 """Several times the largest cache of a laptop."""
 BANDWIDTH_PASSES = 4
-
-
-def physical_cores() -> int:
-    """Of those that this process may use."""
-    import psutil
-
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def processor_name() -> str:

@@ -1,5 +1,6 @@
 """What this computer has."""
 
+import math
 import os
 import platform
 import re
@@ -8,11 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 BYTES_PER_COMPILER = 1_500_000_000
-CONTROL_GROUPS = {
-    "": ("/sys/fs/cgroup", "memory.max", "anon"),
-    "memory": ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
-}
-"""By a line's controllers, for versions 2 and 1: the folder, the limit's file, and the figure for memory in use."""
+OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _proc_field(file: str, name: str) -> str | None:
@@ -33,18 +30,38 @@ def processor_features() -> str:
     return " ".join(sorted(re.findall(r"\b(?:sse|ssse|avx|amx|fma|f16c|bmi|gfni|asimd|sve|sme|i8mm|bf16)\w*", flags)))
 
 
-def _room_in_control_groups() -> Iterator[int]:
-    """What each Linux control group around this process has left. File cache counts as left, as it gives way."""
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of the Linux control groups around this process, of version 2 and of this version 1 controller."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text(encoding="utf-8").splitlines():
+        for line in OWN_GROUPS.read_text(encoding="utf-8").splitlines():
             _, controllers, name = line.split(":", 2)
-            if layout := CONTROL_GROUPS.get(controllers):
-                root, limit_file, used_key = layout
+            if not controllers or controller in controllers.split(","):
                 group = Path(name.lstrip("/"))
-                for folder in (Path(root, part) for part in (group, *group.parents)):
-                    with suppress(OSError, ValueError):
-                        used = re.search(rf"^{used_key} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
-                        yield int((folder / limit_file).read_text()) - (int(used[1]) if used else 0)
+                yield from (GROUPS / controllers / part for part in (group, *group.parents))
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """File cache counts as room, as it gives way."""
+    for folder in _control_groups("memory"):
+        for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError):
+                used = re.search(rf"^{used_key} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE)
+                yield int((folder / limit_file).read_text()) - (int(used[1]) if used else 0)
+
+
+def processor_quota() -> float:
+    """How many processors' worth of time a container allows."""
+    quotas = [math.inf]
+    for folder in _control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas += [quota / period] if quota > 0 else []
+    return min(quotas)
+
+
+def allowed_processors() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def available_memory() -> int:
@@ -56,5 +73,6 @@ def available_memory() -> int:
 
 
 def compile_jobs() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores, available_memory() // BYTES_PER_COMPILER))
+    return max(
+        1, math.ceil(min(len(allowed_processors()), processor_quota(), available_memory() // BYTES_PER_COMPILER))
+    )

@@ -10,6 +10,8 @@ from dspark.runtime.errors import DsparkError
 PACKAGE = Path(__file__).parent.parent
 LOCK = PACKAGE / "models.lock"
 PATCHES = PACKAGE / "patches"
+ENGINE = PACKAGE / "engine"
+"""Only in a platform wheel."""
 DEMO_DRAFT = PACKAGE / "runtime" / "demo-draft"
 
 

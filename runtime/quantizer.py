@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dspark.runtime.build import program_path
+from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.hardware import physical_cores
 from dspark.runtime.progress import Reporter
 
 CHUNK_TOKENS = 256
@@ -31,7 +31,7 @@ class ProgramFailed(DsparkError):
 
 def measure_importance(engine: Path, model: Path, text: Path, text_name: str, output: Path, reporter: Reporter) -> None:
     """Runs the model over a UTF-8 text, and writes an importance matrix."""
-    threads = physical_cores()
+    threads = default_threads()
     arguments = ["--model", model.absolute(), "--file", text.absolute(), "--output-file", output.absolute()]
     options = ["--ctx-size", CHUNK_TOKENS, "--batch-size", CHUNK_TOKENS, "--threads", threads]
     options += ["--process-output", "--parse-special", "--log-colors", "off"]

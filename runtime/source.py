@@ -12,8 +12,10 @@ from pathlib import Path, PurePosixPath
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, require_space, sha256_of
-from dspark.runtime.lock import EngineSource
+from dspark.runtime.lock import EngineSource, load_lock
 from dspark.runtime.progress import SILENT, Reporter
+
+NOT_COMPILED = ("benches", "docs", "examples", "media", "models", "tests")
 
 
 def fetch_source(pin: EngineSource, reporter: Reporter = SILENT) -> Path:
@@ -88,3 +90,29 @@ def patch_source(tree: Path) -> None:
                 f"The patch {patch.name} does not apply to the pinned llama.cpp source.",
                 "Reinstall dspark. If you are moving the pin, see patches/README.md.",
             )
+
+
+def update_tree(tree: Path, is_patched: bool, reporter: Reporter = SILENT) -> None:
+    """Makes `tree` this release's source. Files that are the same keep their times, and so are not compiled again."""
+    pin, fresh = load_lock().engine, tree.with_suffix(".partial")
+    shutil.rmtree(fresh, ignore_errors=True)
+    unpack_source(fetch_source(pin, reporter), pin, fresh)
+    if is_patched:
+        patch_source(fresh)
+    for folder in NOT_COMPILED:
+        shutil.rmtree(fresh / folder, ignore_errors=True)
+
+    wanted = {file.relative_to(fresh) for file in fresh.rglob("*") if file.is_file()}
+    for file in tree.rglob("*"):
+        if file.is_file() and file.relative_to(tree) not in wanted:
+            file.unlink()
+    for name in wanted:
+        if not (tree / name).is_file() or (tree / name).read_bytes() != (fresh / name).read_bytes():
+            (tree / name).parent.mkdir(parents=True, exist_ok=True)
+            (fresh / name).replace(tree / name)
+    shutil.rmtree(fresh)
+
+
+def copy_licences(tree: Path, engine: Path) -> None:
+    shutil.copytree(tree / "licenses", engine / "licenses", dirs_exist_ok=True)
+    shutil.copyfile(tree / "LICENSE", engine / "LICENSE")

@@ -14,7 +14,7 @@ from pathlib import Path
 from dspark.runtime import arguments
 from dspark.runtime.build import server_path
 from dspark.runtime.client import Client
-from dspark.runtime.engine import Engine
+from dspark.runtime.engine import DETACHED, Engine
 from dspark.runtime.private import Start
 
 WATCHDOG = """
@@ -99,9 +99,9 @@ def known_flags(engine: Path) -> set[str]:
 
 @functools.cache
 def _watchdog() -> subprocess.Popen[bytes]:
-    """Ends when this process does, however that happens. In a session of its own, Ctrl-C does not reach it."""
+    """Ends when this process does, however that happens."""
     pipe = subprocess.PIPE
-    process = subprocess.Popen([sys.executable, "-P", "-c", WATCHDOG], stdin=pipe, stdout=pipe, start_new_session=True)
+    process = subprocess.Popen([sys.executable, "-P", "-c", WATCHDOG], stdin=pipe, stdout=pipe, **DETACHED)
     assert process.stdout
     process.stdout.readline()
     return process
@@ -113,7 +113,7 @@ def _running(command: list[str], client: Client, log: Path, watchdog: subprocess
     with ExitStack() as stack:
         output = stack.enter_context(log.open("wb"))
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, **DETACHED
         )
         stack.enter_context(process)
         stack.callback(process.kill)  # it has nothing to save

@@ -14,7 +14,8 @@ from dspark.cli.sources import find_model
 from dspark.cli.store import stored_gguf
 from dspark.convert.conversion import convert
 from dspark.runtime import paths
-from dspark.runtime.build import CMAKE_FLAGS, build, compile_tree
+from dspark.runtime.build import CMAKE_FLAGS, IMATRIX, QUANTIZE, build
+from dspark.runtime.compiling import compile_tree
 from dspark.runtime.lock import load_lock
 from dspark.runtime.source import fetch_source, unpack_source
 
@@ -56,7 +57,7 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def engine():
-    return build().resolve()
+    return build(tools=[QUANTIZE, IMATRIX]).resolve()
 
 
 @pytest.fixture(scope="session")

@@ -10,17 +10,19 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from harness import DSPARK, dspark, refusal
+from harness import DSPARK, dspark, refusal, wait_for
 
-from dspark.runtime import paths
-from dspark.runtime.build import build
+from dspark.runtime import compiling, meanwhile, paths
+from dspark.runtime.build import QUANTIZE, build, engine_folder, work_folder
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.progress import SILENT
 from dspark.runtime.source import overlay_files, patch_series, patch_source
 
 PROJECT = {
     "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(small C)\n"
     "set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)\n"
-    "add_executable(llama-server main.c)\nadd_executable(llama-quantize main.c)\n",
+    "add_executable(llama-server main.c other.c)\nadd_executable(llama-quantize main.c)\n",
+    "other.c": "int other;\n",
     "main.c": "int main(void) {\n    return 0;\n}\n",
     "LICENSE": "MIT",
     "licenses/OTHER": "MIT",
@@ -31,6 +33,7 @@ PATCH = "--- a/main.c\n+++ b/main.c\n@@ -1,3 +1,3 @@\n int main(void) {\n-    re
 @pytest.fixture
 def archive(tmp_path, monkeypatch):
     """Already downloaded, in a home with no engine."""
+    monkeypatch.delenv("DSPARK_ENGINE", raising=False)
     monkeypatch.setenv("DSPARK_HOME", str(tmp_path / "模型 é test"))
     archive = paths.stored("sources") / "llama-cpp-python-0.3.38.tar.gz"
     with tarfile.open(archive, "w:gz") as tar:
@@ -95,8 +98,71 @@ def test_an_archive_with_another_hash_is_not_built(archive, monkeypatch):
     assert "with its pinned hash" in refusal("build", "--stock")
 
 
-def test_a_missing_compiler_is_named(archive):
-    assert "needs a C++ compiler" in refusal("build", env=os.environ | {"PATH": "", "CXX": ""})
+def compiled():
+    """The objects of the latest build."""
+    return sorted(re.findall(r"Building C object CMakeFiles/(\S+)", work_folder(False).with_suffix(".log").read_text()))
+
+
+def test_an_upgrade_compiles_only_what_changed(patch):
+    patch.write_text(PATCH % (0, 3))
+    build()
+    assert compiled() == ["llama-server.dir/main.c.o", "llama-server.dir/other.c.o"]
+    patch.write_text(PATCH % (0, 4))
+    assert exit_code(build()) == 4
+    assert compiled() == ["llama-server.dir/main.c.o"]
+
+
+def test_a_tool_is_built_when_asked_for_and_from_its_own_release(patch):
+    for code in (3, 4):
+        patch.write_text(PATCH % (0, code))
+        assert not (build() / QUANTIZE).exists()
+        assert subprocess.run([build(tools=[QUANTIZE]) / QUANTIZE], check=False).returncode == code
+        assert compiled() == ["llama-quantize.dir/main.c.o"]
+
+
+def test_the_engine_compiles_beside_a_slow_block_only(patch, monkeypatch):
+    patch.write_text(PATCH % (0, 3))
+    monkeypatch.setattr(meanwhile, "DELAY_SECONDS", 600)
+    with meanwhile.compiling_meanwhile(SILENT):
+        pass
+    assert not work_folder(False).exists()
+
+    monkeypatch.setattr(meanwhile, "DELAY_SECONDS", 0)
+    with meanwhile.compiling_meanwhile(SILENT):
+        wait_for((engine_folder(False) / "llama-server").exists)
+
+
+def test_an_error_stops_the_build_beside_it_and_the_next_build_goes_on(patch, tmp_path, monkeypatch):
+    os.mkfifo(header := tmp_path / "never.h")  # reading it waits for ever
+    patch.write_text(PATCH.replace("1,3 @@\n", f'1,4 @@\n+#include "{header}"\n') % (0, 3))
+    monkeypatch.setattr(meanwhile, "DELAY_SECONDS", 0)
+    monkeypatch.setattr(compiling, "compile_jobs", lambda: 2)
+    with pytest.raises(KeyError), meanwhile.compiling_meanwhile(SILENT):
+        wait_for(lambda: work_folder(False).with_suffix(".log").exists() and compiled())
+        raise KeyError
+    assert not engine_folder(False).exists()
+
+    header.unlink()
+    header.touch()
+    assert exit_code(build()) == 3
+    assert compiled() == ["llama-server.dir/main.c.o"]
+
+
+def test_without_a_compiler_zig_builds(archive):
+    result = dspark("build", "--stock", env=os.environ | {"PATH": "", "CXX": "", "CC": ""})
+    assert "No C++ compiler" in result.stderr
+    assert exit_code(Path(result.stdout.strip())) == 0
+
+
+def test_a_compiler_that_cannot_be_had_is_named(archive):
+    assert "ziglang" in refusal("build", env=os.environ | {"PATH": "", "CXX": "", "PIP_NO_INDEX": "1"})
+    assert "CXX=no-such is none" in refusal("build", env=os.environ | {"CXX": "no-such"})
+
+
+def test_a_platform_wheels_engine_needs_no_build(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "ENGINE", tmp_path)
+    (tmp_path / "llama-server").touch()
+    assert build(tools=[QUANTIZE]) == tmp_path != build(stock=True)
 
 
 def test_a_backend_that_is_not_there():

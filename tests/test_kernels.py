@@ -29,11 +29,12 @@ FEATURES = {
     "avx-vnni": [*AVX2, "avx_vnni"],
     "avx512-vnni": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"],
     "neon-dotprod": ["asimddp"],
+    "neon-i8mm": ["asimddp", "i8mm"],
     "avx2 on Haswell": AVX2,  # shows that nothing newer slipped in
 }
 SIMD_VARIANTS = list(FEATURES)[1:]
 COMPILER = os.environ.get("CXX", "c++")
-NEON = ["-O3", "-march=armv8.2-a+dotprod"]
+NEON = {"neon-dotprod": ("armv8.2-a+dotprod", "neoverse-n1"), "neon-i8mm": ("armv8.2-a+dotprod+i8mm", "max")}
 
 
 def flags_for(features):
@@ -50,15 +51,13 @@ def has_simde():
 def recipe(variant):
     """The command that compiles a variant, the one that runs it, and whether this machine can."""
     is_native = set(FEATURES[variant]) <= set(processor_features().split())
-    if variant == "neon-dotprod":
-        if is_native or platform.machine() == "arm64":
-            return [COMPILER, *NEON], [], True
+    if variant in NEON:
+        architecture, processor = NEON[variant]
+        flags = ["-O3", f"-march={architecture}"]
+        if is_native or (platform.machine() == "arm64" and variant == "neon-dotprod"):
+            return [COMPILER, *flags], [], True
         compiler, qemu = "aarch64-linux-gnu-g++", "qemu-aarch64"
-        return (
-            [compiler, *NEON, "-static"],
-            [qemu, "-cpu", "neoverse-n1"],
-            shutil.which(compiler) and shutil.which(qemu),
-        )
+        return [compiler, *flags, "-static"], [qemu, "-cpu", processor], shutil.which(compiler) and shutil.which(qemu)
     if variant == "avx2 on Haswell":
         if platform.machine() != "x86_64":
             pytest.skip("needs a compiler for x86")

@@ -15,8 +15,7 @@ from terminal import Terminal
 from test_fetch import DRAFT, W4, hub  # noqa: F401
 
 from dspark.runtime import paths
-from dspark.runtime.build import build
-from dspark.runtime.current_engine import engine_folder
+from dspark.runtime.build import build, engine_folder
 from dspark.runtime.files import human_size
 from dspark.runtime.lock import load_lock
 
@@ -160,6 +159,7 @@ def test_clean_frees_old_builds_only(home, monkeypatch):
     monkeypatch.delenv("DSPARK_ENGINE", raising=False)
     for stock in (False, True):
         write(engine_folder(stock) / "llama-server")
+        write(engine_folder(stock) / "llama-quantize")
         assert build(stock) == engine_folder(stock)
     engines, pin = home / "engines", load_lock().engine
     monkeypatch.setenv("DSPARK_ENGINE", str(write(engines / f"dspark-cpu-{'c' * 12}/llama-server").parent))

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from dspark.cli.console import REPORTER
 from dspark.runtime import paths
-from dspark.runtime.build import PATCHED_FLAGS, PATCHED_TARGETS, compile_tree
+from dspark.runtime.build import PATCHED_FLAGS, PROGRAMS
+from dspark.runtime.compiling import compile_tree
 from dspark.runtime.lock import load_lock
 from dspark.runtime.source import fetch_source, patch_series, unpack_source
 
@@ -53,7 +54,7 @@ def main() -> None:
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     if arguments.action == "build":
-        print(compile_tree(work, PATCHED_FLAGS, PATCHED_TARGETS, work / "build.log", REPORTER))
+        print(compile_tree(work, PATCHED_FLAGS, PROGRAMS, work / "build.log", REPORTER))
     else:
         {"checkout": checkout, "export": export}[arguments.action](work / "source")
 

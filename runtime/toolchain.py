@@ -1,0 +1,74 @@
+"""The compiler: the system's, or else the one in the ziglang package."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import exclusive, require_space
+from dspark.runtime.progress import Reporter
+
+COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
+ZIG_VERSION = "0.17.1"
+ZIG_BYTES = 600_000_000
+INSTALL_COMPILER = {
+    "darwin": "install a compiler with: xcode-select --install",
+    "win32": "install MinGW-w64's g++",
+}
+
+
+def has_system_compiler() -> bool:
+    if chosen := os.environ.get("CXX", "").strip():
+        return bool(shutil.which(chosen) or shutil.which(chosen.split()[0]))
+    found = [path for name in ("c++", "g++", "clang++", "cl") if (path := shutil.which(name))]
+    if sys.platform == "darwin" and all(path.startswith("/usr/bin/") for path in found):
+        # Without the developer tools, these only offer to install them.
+        return not subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, check=False).returncode
+    return bool(found)
+
+
+def zig_flags(reporter: Reporter) -> list[str]:
+    """For CMake. Downloads Zig, unless it is installed."""
+    if chosen := os.environ.get("CXX", "").strip():
+        raise DsparkError(f"The engine needs a C++ compiler, and CXX={chosen} is none.", "Correct it, or unset it.")
+    zig = (_zig_package(reporter) / ("zig.exe" if os.name == "nt" else "zig")).as_posix()
+    rules = (paths.PATCHES / "overlay/cmake/dspark-zig.cmake").as_posix()
+    return [
+        f"-DCMAKE_C_COMPILER={zig};cc",
+        f"-DCMAKE_CXX_COMPILER={zig};c++",
+        f"-DCMAKE_ASM_COMPILER={zig};cc",
+        f"-DCMAKE_AR={zig}",
+        f"-DCMAKE_USER_MAKE_RULES_OVERRIDE={rules}",
+        "-DGGML_CCACHE=OFF",  # Zig has a cache of its own
+    ]
+
+
+def _zig_package(reporter: Reporter) -> Path:
+    installed = importlib.util.find_spec("ziglang")
+    if installed and installed.origin:
+        return Path(installed.origin).parent
+
+    folder = paths.stored("sources") / f"zig-{ZIG_VERSION}"
+    with exclusive(folder.with_name("download.lock"), reporter, "downloading"):
+        if not folder.is_dir():
+            require_space(folder, ZIG_BYTES, "The Zig compiler", "set DSPARK_HOME to a folder on another disk")
+            reporter.note(f"No C++ compiler is on the PATH. Downloading one (ziglang {ZIG_VERSION}).")
+            shutil.rmtree(partial := folder.with_name("zig.partial"), ignore_errors=True)
+            command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
+            command += ["--only-binary", ":all:", "--target", str(partial), f"ziglang=={ZIG_VERSION}"]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if result.returncode:
+                other_way = INSTALL_COMPILER.get(sys.platform, "install one, for example with: sudo apt install g++")
+                raise DsparkError(
+                    "\n".join(
+                        ["The engine needs a C++ compiler, and pip could not get ziglang."]
+                        + result.stderr.splitlines()[-2:]
+                    ),
+                    f"Check the connection and pip's settings, or {other_way}",
+                )
+            partial.rename(folder)
+    return folder / "ziglang"
