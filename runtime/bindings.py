@@ -68,6 +68,9 @@ def _import(package: Path, engine: Path) -> None:
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(sys.modules[PACKAGE])
+        if any(engine.glob("*ggml-cpu-*")):  # a wheel's CPU variants, which ggml would look for beside Python
+            ggml = sys.modules[f"{PACKAGE}._ctypes_extensions"].load_shared_library("ggml", engine)
+            ggml.ggml_backend_load_all_from_path(os.fsencode(engine))
     except BaseException as error:
         for name in [name for name in sys.modules if name.partition(".")[0] == PACKAGE]:
             del sys.modules[name]

@@ -13,7 +13,7 @@ from dspark.runtime.lock import load_lock
 from dspark.runtime.machine import processor_features
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.source import copy_licences, overlay_files, patch_series, update_tree
-from dspark.runtime.toolchain import COMPILER_VARIABLES, has_system_compiler, zig_flags
+from dspark.runtime.toolchain import COMPILER_VARIABLES, compiler_flags, has_system_compiler
 
 WORK_BYTES = 600_000_000
 CMAKE_FLAGS = (
@@ -96,7 +96,7 @@ def build(stock: bool = False, reporter: Reporter = SILENT, tools: Sequence[str]
 
 
 def _compile(work: Path, release: str, stock: bool, targets: Sequence[str], reporter: Reporter) -> Path:
-    flags = (*(CMAKE_FLAGS if stock else PATCHED_FLAGS), *(() if has_system_compiler() else zig_flags(reporter)))
+    flags = (*(CMAKE_FLAGS if stock else PATCHED_FLAGS), *compiler_flags(reporter))
     held = work / "release.txt"
     if not held.is_file() or held.read_text(encoding="utf-8") != release:
         require_space(work, WORK_BYTES, "Compiling the engine", "set DSPARK_HOME to a folder on another disk")

@@ -31,8 +31,10 @@ def has_system_compiler() -> bool:
     return bool(found)
 
 
-def zig_flags(reporter: Reporter) -> list[str]:
-    """For CMake. Downloads Zig, unless it is installed."""
+def compiler_flags(reporter: Reporter) -> list[str]:
+    """For CMake. Downloads Zig if that is needed."""
+    if has_system_compiler():
+        return []
     if chosen := os.environ.get("CXX", "").strip():
         raise DsparkError(f"The engine needs a C++ compiler, and CXX={chosen} is none.", "Correct it, or unset it.")
     zig = (_zig_package(reporter) / ("zig.exe" if os.name == "nt" else "zig")).as_posix()

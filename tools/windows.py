@@ -1,0 +1,78 @@
+"""Cross-compiles the engine with MinGW-w64, and under Wine generates with a W4 model and its draft.
+
+On Debian: apt install g++-mingw-w64-x86-64-posix wine wine64
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from dspark.cli.console import REPORTER
+from dspark.runtime.build import PATCHED_FLAGS, SERVER
+from dspark.runtime.client import Client
+from dspark.runtime.command import Launch, server_command
+from dspark.runtime.compiling import compile_tree
+from dspark.runtime.engine import LOOPBACK, claim_port, running
+from dspark.runtime.source import update_tree
+
+FORMATS = Path(__file__).resolve().parent.parent / "tests/formats"
+COMPILER = "x86_64-w64-mingw32-g++-posix"
+RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll")
+FLAGS = (
+    *PATCHED_FLAGS,
+    "-DCMAKE_SYSTEM_NAME=Windows",
+    "-DCMAKE_SYSTEM_PROCESSOR=AMD64",
+    f"-DCMAKE_CXX_COMPILER={COMPILER}",
+    f"-DCMAKE_C_COMPILER={COMPILER.replace('g++', 'gcc')}",
+    "-DGGML_NATIVE=OFF",
+    *(f"-DGGML_{feature}=ON" for feature in ("SSE42", "AVX", "AVX2", "FMA", "F16C", "BMI2")),
+)
+REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "seed": 1, "ignore_eos": True}
+
+
+def generate(folder: Path, draft: Path | None) -> tuple[list[int], int]:
+    """The tokens, and how many of them were drafted."""
+    launch = Launch("model", folder / "target.gguf", draft, "3", context=512, prompt_cache=folder / "prompts")
+    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
+    program, *arguments = server_command(folder, launch, client.host, client.port)
+    command = ["wine", f"{program}.exe", *(f"Z:{word}" if word.startswith("/") else word for word in arguments)]
+    with (
+        running(command, client, folder / "log"),
+        closing(client.stream("/completion", REQUEST | {"return_tokens": True})) as stream,
+    ):
+        events = list(stream)
+    return [token for event in events for token in event["tokens"]], events[-1]["timings"].get("draft_n_accepted", 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", type=Path, default=Path("engine-work/windows"))
+    parser.add_argument("--target", type=Path, default=FORMATS / "target-v1.gguf")
+    parser.add_argument("--draft", type=Path, default=FORMATS / "draft-v1.gguf")
+    arguments = parser.parse_args()
+    if missing := [name for name in (COMPILER, "wine") if not shutil.which(name)]:
+        parser.error(f"{missing[0]} is not on the PATH; see --help.")
+
+    work = arguments.work.resolve()
+    update_tree(work / "source", is_patched=True, reporter=REPORTER)
+    binaries = compile_tree(work, FLAGS, [SERVER], work / "build.log", REPORTER)
+
+    os.environ.update(WINEPREFIX=str(work / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(shutil.copytree(binaries, Path(scratch, "模型 é test")))
+        for name in RUNTIME:
+            shutil.copy(subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip(), folder)
+        shutil.copyfile(arguments.target, folder / "target.gguf")
+        shutil.copyfile(arguments.draft, folder / "draft.gguf")
+        (plain, _), (drafted, n_accepted) = generate(folder, None), generate(folder, folder / "draft.gguf")
+
+    print(f"{len(drafted)} tokens, {n_accepted} of them from the draft; the same without it: {plain == drafted}")
+    raise SystemExit(plain != drafted or not n_accepted)
+
+
+if __name__ == "__main__":
+    main()
