@@ -41,8 +41,9 @@ dspark_group(server-context    requests -O1 "dspark-.*|server-(chat|common|queue
 
 # These run once, or only describe a graph.
 dspark_group(llama             model   -Og "llama-model")
-dspark_group(llama             modelsa -O0 "models/[a-k].*")
-dspark_group(llama             modelsl -O0 "models/[l-z].*")
+foreach (letters a-f g-l m-z)  # apart, since some repeat each other's static names
+    dspark_group(llama models${letters} -O0 "models/[${letters}].*")
+endforeach()
 dspark_group(llama-common      parsers -O0 "parsers/.*")
 dspark_group(llama-common      setup   -O0 "arg|preset|download|hf-cache|file-lock|fit|console|debug|imatrix-loader|dspark-args|subproc|llguidance|ngram-cache")
 dspark_group(server-context    unused  -O0 "server-(decision|realtime|tools|mcp)")
