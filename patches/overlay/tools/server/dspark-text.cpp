@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <random>
 
+constexpr int CONTROL = LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN;
+
 // Digits pass through every filter unchanged.
 static const std::string & the_mark() {
     static const std::string mark = [] {
@@ -14,10 +16,10 @@ static const std::string & the_mark() {
 
 dspark_text::dspark_text(const llama_vocab * vocab) : vocab(vocab) {
     for (llama_token token = 0; vocab && token < llama_vocab_n_tokens(vocab); ++token) {
-        if (llama_vocab_get_attr(vocab, token) & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
+        if (llama_vocab_get_attr(vocab, token) & (CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED)) {
             const std::string_view text = llama_vocab_get_text(vocab, token);
             if (!text.empty()) {
-                controls[text] = token;
+                added[text] = token;
                 lengths.insert(text.size());
                 is_first_byte[static_cast<uint8_t>(text[0])] = true;
             }
@@ -25,37 +27,44 @@ dspark_text::dspark_text(const llama_vocab * vocab) : vocab(vocab) {
     }
 }
 
-size_t dspark_text::control_at(std::string_view text) const {
+std::string_view dspark_text::added_at(std::string_view text) const {
     if (is_first_byte[static_cast<uint8_t>(text[0])]) {
         for (size_t length : lengths) {
-            if (length <= text.size() && controls.count(text.substr(0, length))) {
-                return length;
+            if (length <= text.size() && added.count(text.substr(0, length))) {
+                return text.substr(0, length);
             }
         }
     }
-    return 0;
+    return {};
+}
+
+bool dspark_text::is_control(std::string_view piece) const {
+    return !piece.empty() && (llama_vocab_get_attr(vocab, added.at(piece)) & CONTROL);
 }
 
 // The next part of the message could complete it.
-bool dspark_text::could_start_control(std::string_view end) const {
+bool dspark_text::could_start_added(std::string_view end) const {
     return is_first_byte[static_cast<uint8_t>(end[0])] && end.size() < *lengths.begin() &&
            std::any_of(
-               controls.begin(), controls.end(),
-               [&](const auto & control) { return control.first.substr(0, end.size()) == end; });
+               added.begin(), added.end(),
+               [&](const auto & token) { return token.first.substr(0, end.size()) == end; });
 }
 
 // After the first character, since templates look for "<" to decide on quoting.
 std::string dspark_text::marked(std::string_view text) {
     std::string out;
     while (!text.empty()) {
-        size_t length = 1;
+        const std::string_view piece    = added_at(text);
+        const bool             is_whole = !piece.empty() && !is_control(piece);
+
+        size_t length = is_whole ? piece.size() : 1;
         while (length < text.size() && (text[length] & 0xc0) == 0x80) {
             length++;
         }
         out += text.substr(0, length);
-        if (control_at(text) || could_start_control(text)) {
-            out += the_mark();
-            n_marks++;
+        if (!piece.empty() || could_start_added(text)) {
+            out += is_whole ? "" : the_mark();
+            n_found++;
         }
         text.remove_prefix(length);
     }
@@ -93,9 +102,9 @@ void dspark_text::mark(common_chat_templates_inputs & inputs) {
         for (auto & call : message.tool_calls) {
             // decoded first, as JSON has other ways to spell a character
             const json        arguments = json::parse_no_throw(call.arguments);
-            const size_t      n_before  = n_marks;
+            const size_t      n_before  = n_found;
             const std::string text = arguments.is_discarded() ? marked(call.arguments) : marked_json(arguments).dump();
-            if (n_marks > n_before) {
+            if (n_found > n_before) {
                 call.arguments = text;
             }
             call.name = marked(call.name);
@@ -113,7 +122,7 @@ std::string dspark_text::unmarked(std::string text) {
 }
 
 json dspark_text::prompt(const std::string & rendered) const {
-    if (n_marks == 0) {
+    if (n_found == 0) {
         return rendered;
     }
     llama_tokens tokens;
@@ -126,14 +135,13 @@ json dspark_text::prompt(const std::string & rendered) const {
         tokens.insert(tokens.end(), plain.begin(), plain.end());
     };
     for (size_t at = 0; at < rendered.size();) {
-        const std::string_view rest = std::string_view(rendered).substr(at);
-        if (const size_t length = control_at(rest)) {
+        const std::string_view piece = added_at(std::string_view(rendered).substr(at));
+        if (is_control(piece)) {
             add_text(at);
-            tokens.push_back(controls.at(rest.substr(0, length)));
-            start = at += length;
-        } else {
-            at++;
+            tokens.push_back(added.at(piece));
+            start = at + piece.size();
         }
+        at += std::max<size_t>(piece.size(), 1);
     }
     add_text(rendered.size());
     return tokens;

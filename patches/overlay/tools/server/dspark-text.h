@@ -18,22 +18,23 @@ class dspark_text {
     // All but a reply that is being continued, whose tokens the client may well mean.
     void mark(common_chat_templates_inputs & inputs);
 
-    // The request's "prompt": the rendered text itself, or its tokens if it has marks.
+    // The request's "prompt": the rendered text itself, or its tokens if a message could have spelt a control token.
     json prompt(const std::string & rendered) const;
 
     static std::string unmarked(std::string text);
 
   private:
-    // The length of the control token that starts the text; 0 for none.
-    size_t control_at(std::string_view text) const;
-    bool   could_start_control(std::string_view end) const;
+    // The longest added token that starts the text, or nothing. One such as </think> can hold a control token.
+    std::string_view added_at(std::string_view text) const;
+    bool             is_control(std::string_view piece) const;
+    bool             could_start_added(std::string_view end) const;
 
     std::string marked(std::string_view text);
     json        marked_json(const json & value);
 
     const llama_vocab *                               vocab;
-    std::unordered_map<std::string_view, llama_token> controls;
+    std::unordered_map<std::string_view, llama_token> added;
     std::set<size_t, std::greater<>>                  lengths;
     std::array<bool, 256>                             is_first_byte = {};
-    size_t                                            n_marks       = 0;
+    size_t                                            n_found       = 0;
 };
