@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
+import tiny
 from harness import wait_for
 
 from dspark.convert.conversion import convert
@@ -113,9 +114,17 @@ def test_requests_that_outgrow_the_context_together_all_finish(serve, small, len
     with serve(small.target, small.draft, draft_length="2", context=1024, parallel=2) as server:
 
         def complete(seed):
-            return server.complete(prompt(seed, length), tokens, ignore_eos=True, temperature=1)["tokens"]
+            return server.complete(prompt(seed, length), tokens, ignore_eos=True, temperature=1, n_probs=20)
 
-        alone = [complete(seed) for seed in range(3)]
         with ThreadPoolExecutor(3) as pool:
-            assert list(pool.map(complete, range(3))) == alone
+            replies = list(pool.map(complete, range(3)))
         assert ("waiting for room" in server.log) == is_parked
+
+        # Batches of several requests round differently, so each reply's last step is compared, not its text.
+        for seed, reply in enumerate(replies):
+            assert len(reply["tokens"]) == tokens
+            alone = server.log_probabilities(prompt(seed, length) + reply["tokens"][:-1], tiny.VOCAB)
+            last = reply["completion_probabilities"][-1]["top_logprobs"]
+            np.testing.assert_allclose([e["logprob"] for e in last], alone[[e["id"] for e in last]], atol=0.06)
+            forgetful = server.log_probabilities(reply["tokens"][-60:-1], tiny.VOCAB)
+            assert np.abs(forgetful - alone)[[e["id"] for e in last]].max() > 0.2
