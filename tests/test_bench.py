@@ -116,6 +116,7 @@ def test_simulated_acceptance_against_stock(engine, small, tmp_path):
     assert "Simulated acceptance" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
     earlier = json.loads((FORMATS / "bench-v1.json").read_text(encoding="utf-8"))
+    earlier["models"][0]["same_greedy_text"] = None  # simulated acceptance changes the text
     assert report["version"] == earlier["version"] and key_paths(earlier) <= key_paths(report)
 
 

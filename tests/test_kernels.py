@@ -111,7 +111,8 @@ def rounded_to_8_bits(inputs):
 def assert_product(runner, kind, rows, inputs):
     weights, rounded = BY_NAME[kind].decode(rows).astype(np.float64), rounded_to_8_bits(inputs)
     error = np.abs(multiply(runner, kind, rows, inputs) - rounded @ weights.T)
-    assert (error <= 2e-6 * (np.abs(rounded) @ np.abs(weights).T)).all()
+    # Zero points are taken out separately, so even a weight of 0 adds the rounding error of its row's largest.
+    assert (error <= 5e-7 * np.outer(np.abs(rounded).sum(1), np.abs(weights).max(1))).all()
 
 
 def random_rows(rng, kind, n_rows, width):

@@ -114,7 +114,8 @@ def test_requests_that_outgrow_the_context_together_all_finish(serve, small, len
     with serve(small.target, small.draft, draft_length="2", context=1024, parallel=2) as server:
 
         def complete(seed):
-            return server.complete(prompt(seed, length), tokens, ignore_eos=True, temperature=1, n_probs=20)
+            endless_letters = "root ::= [a-z] root"  # half a character would get no probabilities
+            return server.complete(prompt(seed, length), tokens, temperature=1, n_probs=20, grammar=endless_letters)
 
         with ThreadPoolExecutor(3) as pool:
             replies = list(pool.map(complete, range(3)))
