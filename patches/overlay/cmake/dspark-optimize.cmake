@@ -52,7 +52,9 @@ dspark_group(mtmd              core    -O0 "mtmd(-audio|-graph|-image|-model|-su
 dspark_group(mtmd              models  -O0 "models/.*")
 
 # Or one library's unoptimised copy of a template could stand in for another's.
-if (CMAKE_SYSTEM_NAME STREQUAL "Linux" AND BUILD_SHARED_LIBS)
+include(CheckLinkerFlag)
+check_linker_flag(CXX LINKER:-Bsymbolic-functions DSPARK_BINDS_LOCALLY)
+if (CMAKE_SYSTEM_NAME STREQUAL "Linux" AND BUILD_SHARED_LIBS AND DSPARK_BINDS_LOCALLY)
     foreach (target llama llama-common)
         target_link_options(${target} PRIVATE LINKER:-Bsymbolic-functions)
     endforeach()
