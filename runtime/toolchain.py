@@ -45,6 +45,10 @@ def compiler_flags(reporter: Reporter) -> list[str]:
         f"-DCMAKE_ASM_COMPILER={zig};cc",
         f"-DCMAKE_AR={zig}",
         f"-DCMAKE_USER_MAKE_RULES_OVERRIDE={rules}",
+        # Zig gives each shared library a C++ runtime of its own, and they do not mix.
+        "-DBUILD_SHARED_LIBS=OFF",
+        "-DCMAKE_POSITION_INDEPENDENT_CODE=ON",
+        "-DDSPARK_BINDINGS_LIBRARY=ON",
         "-DGGML_CCACHE=OFF",  # Zig has a cache of its own
     ]
 

@@ -14,7 +14,6 @@ from dspark.runtime import paths
 from dspark.runtime.build import PATCHED_FLAGS, PROGRAMS
 from dspark.runtime.compiling import compile_tree
 from dspark.runtime.source import copy_licences, update_tree
-from dspark.runtime.toolchain import compiler_flags
 
 ROOT = Path(__file__).resolve().parent.parent
 MACOS = "13.0"
@@ -53,7 +52,7 @@ def main() -> None:
 
     work = arguments.work
     update_tree(work / "source", is_patched=True, reporter=REPORTER)
-    binaries = compile_tree(work, (*FLAGS, *compiler_flags(REPORTER)), PROGRAMS, work / "build.log", REPORTER)
+    binaries = compile_tree(work, FLAGS, PROGRAMS, work / "build.log", REPORTER)
 
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)

@@ -6,7 +6,6 @@ On Debian: apt install g++-mingw-w64-x86-64-posix wine wine64
 import argparse
 import os
 import shutil
-import subprocess
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -21,7 +20,6 @@ from dspark.runtime.source import update_tree
 
 FORMATS = Path(__file__).resolve().parent.parent / "tests/formats"
 COMPILER = "x86_64-w64-mingw32-g++-posix"
-RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll")
 FLAGS = (
     *PATCHED_FLAGS,
     "-DCMAKE_SYSTEM_NAME=Windows",
@@ -64,8 +62,6 @@ def main() -> None:
     os.environ.update(WINEPREFIX=str(work / "wine"), WINEDEBUG="-all", LC_ALL="C.UTF-8")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(shutil.copytree(binaries, Path(scratch, "模型 é test")))
-        for name in RUNTIME:
-            shutil.copy(subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip(), folder)
         shutil.copyfile(arguments.target, folder / "target.gguf")
         shutil.copyfile(arguments.draft, folder / "draft.gguf")
         (plain, _), (drafted, n_accepted) = generate(folder, None), generate(folder, folder / "draft.gguf")
