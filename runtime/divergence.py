@@ -3,9 +3,10 @@
 One model is loaded at a time. The reference's logits wait in a temporary file, and only a batch is ever in memory.
 """
 
+import io
 import tempfile
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,7 +62,10 @@ def share_vocabulary(model: Path, reference: Path) -> bool:
 
 def text_passages(model: Path, text: str, limit: int, reporter: Reporter = SILENT) -> list[Passage]:
     """The text's first `limit` tokens, in windows that each begin as a text would."""
-    with closing(open_llama(model, reporter, vocab_only=True, n_ctx=WINDOW, n_batch=1)) as llama:
+    import_bindings(reporter)
+    with redirect_stderr(io.StringIO()):  # without weights, llama.cpp warns that any context is too long
+        llama = open_llama(model, vocab_only=True, n_ctx=WINDOW, n_batch=1)
+    with closing(llama):
         opening = llama.tokenize(b"", add_bos=True)[:1]
         tokens = llama.tokenize(text.encode(), add_bos=False)[:limit]
     step = WINDOW - len(opening)
