@@ -7,7 +7,6 @@ import argparse
 import os
 import shutil
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 from dspark.cli.console import REPORTER
@@ -32,18 +31,16 @@ FLAGS = (
 REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "seed": 1, "ignore_eos": True}
 
 
-def generate(folder: Path, draft: Path | None) -> tuple[list[int], int]:
-    """The tokens, and how many of them were drafted."""
+def generate(folder: Path, draft: Path | None) -> tuple[str, int]:
+    """The reply, and how many of its tokens were drafted."""
     launch = Launch("model", folder / "target.gguf", draft, "3", context=512, prompt_cache=folder / "prompts")
     client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
     program, *arguments = server_command(folder, launch, client.host, client.port)
     command = ["wine", f"{program}.exe", *(f"Z:{word}" if word.startswith("/") else word for word in arguments)]
-    with (
-        running(command, client, folder / "log"),
-        closing(client.stream("/completion", REQUEST | {"return_tokens": True})) as stream,
-    ):
-        events = list(stream)
-    return [token for event in events for token in event["tokens"]], events[-1]["timings"].get("draft_n_accepted", 0)
+    with running(command, client, folder / "log"):
+        events = list(client.stream("/v1/completions", REQUEST))
+    text = "".join(choice["text"] for event in events for choice in event["choices"])
+    return text, events[-1]["timings"].get("draft_n_accepted", 0)
 
 
 def main() -> None:
@@ -66,7 +63,7 @@ def main() -> None:
         shutil.copyfile(arguments.draft, folder / "draft.gguf")
         (plain, _), (drafted, n_accepted) = generate(folder, None), generate(folder, folder / "draft.gguf")
 
-    print(f"{len(drafted)} tokens, {n_accepted} of them from the draft; the same without it: {plain == drafted}")
+    print(f"{n_accepted} tokens came from the draft; the reply is the same without it: {plain == drafted}")
     raise SystemExit(plain != drafted or not n_accepted)
 
 
