@@ -62,7 +62,7 @@ def timed_reply(client: Client, question: Question, tokens: int, **fields: Any) 
     for chunk in client.stream(CHAT, body):
         for choice in chunk.get("choices", []):
             text += (choice["delta"].get("reasoning_content") or "") + (choice["delta"].get("content") or "")
-        if text and first is None:
+        if first is None and chunk.get("choices"):  # it comes with the first token, even one that has no text
             first = time.perf_counter()
         timings = chunk.get("timings", timings)
     ended = time.perf_counter()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,7 +15,7 @@ from test_eval import key_paths
 from dspark.cli.sources import find_model
 from dspark.cli.stock_files import stock_files
 from dspark.convert.conversion import convert
-from dspark.runtime import arguments
+from dspark.runtime import arguments, timing
 from dspark.runtime.bench import Bench, Entry
 from dspark.runtime.command import Launch
 from dspark.runtime.progress import SILENT
@@ -172,3 +173,18 @@ def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):
         (("--stock", "--", "--spec-synth-len", 5), "--spec-synth-rates"),
     ):
         assert message in refusal("bench", *given)
+
+
+def test_a_reply_is_timed_from_its_first_token_even_if_that_has_no_text(monkeypatch):
+    now = [0.0]
+
+    def stream(route, body):
+        for delta in ({"role": "assistant"}, {}, {}, {}, {"content": "late"}):
+            now[0] += 1
+            yield {"choices": [{"delta": delta}], "timings": {"predicted_n": 5}}
+
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(timing, "_draft_counters", lambda client: (0, []))
+    question = SimpleNamespace(prompt=SimpleNamespace(messages=[]), temperature=0, seed=1)
+    reply = timing.timed_reply(SimpleNamespace(stream=stream), question, 5)
+    assert (reply.wait, reply.speed) == (1, 1)
