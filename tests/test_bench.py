@@ -184,7 +184,7 @@ def test_a_reply_is_timed_from_its_first_token_even_if_that_has_no_text(monkeypa
             yield {"choices": [{"delta": delta}], "timings": {"predicted_n": 5}}
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(timing, "_draft_counters", lambda client: (0, []))
+    monkeypatch.setattr(timing, "_draft_counters", lambda client: (0, {}))
     question = SimpleNamespace(prompt=SimpleNamespace(messages=[]), temperature=0, seed=1)
     reply = timing.timed_reply(SimpleNamespace(stream=stream), question, 5)
     assert (reply.wait, reply.speed) == (1, 1)
