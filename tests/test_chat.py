@@ -78,6 +78,7 @@ def test_closing_the_terminal_ends_the_engine(engine, small):
 def test_every_folder_may_have_any_name(engine, small, tmp_path, monkeypatch):
     folder = shutil.copytree(small.awq, tmp_path / "模型 é test" / "模型 é")
     monkeypatch.setenv("DSPARK_HOME", str(folder.parent / "home"))
+    monkeypatch.setenv("DSPARK_ENGINE", str(engine))
     with Terminal(
         "chat", folder, "--max-tokens", 5, "--seed", 1, "--threads", 1, TMPDIR=str(folder.parent)
     ) as terminal:
