@@ -51,6 +51,12 @@ class Engine:
     def log_lines(self) -> list[str]:
         return self.log.read_text(encoding="utf-8", errors="replace").splitlines() if self.log else []
 
+    def wait_until_ready(self) -> None:
+        while not self.client.is_ready():
+            if self.process.poll() is not None:
+                raise self.failure()
+            time.sleep(0.01)
+
     def has_ended(self) -> bool:
         """Allows a moment, as a dying process closes its connections first."""
         with suppress(subprocess.TimeoutExpired):
@@ -71,10 +77,14 @@ class Engine:
         )
 
 
+def environment_for(client: Client) -> dict[str, str]:
+    """A server gets its key here, where no process list shows it."""
+    return os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
+
+
 @contextmanager
 def running(command: list[str], client: Client, log: Path | None = None) -> Iterator[Engine]:
     """Yields once the server answers. Its output goes to `log`, or else to our standard error."""
-    environment = os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600) if log else os.dup(2)
     try:
         # It exits when our end of the pipe closes, however we end.
@@ -83,7 +93,7 @@ def running(command: list[str], client: Client, log: Path | None = None) -> Iter
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=environment,
+            env=environment_for(client),
             **DETACHED,
         )
     finally:
@@ -92,10 +102,7 @@ def running(command: list[str], client: Client, log: Path | None = None) -> Iter
     with process:
         try:
             engine = Engine(process, client, log)
-            while not client.is_ready():
-                if process.poll() is not None:
-                    raise engine.failure()
-                time.sleep(0.01)
+            engine.wait_until_ready()
             yield engine
         finally:
             process.terminate()

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from pathlib import Path
 from dspark.runtime import arguments
 from dspark.runtime.build import server_path
 from dspark.runtime.client import Client
-from dspark.runtime.engine import DETACHED, Engine
+from dspark.runtime.engine import DETACHED, Engine, environment_for
 from dspark.runtime.private import Start
 
 WATCHDOG = """
@@ -109,11 +108,10 @@ def _watchdog() -> subprocess.Popen[bytes]:
 
 @contextmanager
 def _running(command: list[str], client: Client, log: Path, watchdog: subprocess.Popen[bytes]) -> Iterator[Engine]:
-    environment = os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
     with ExitStack() as stack:
         output = stack.enter_context(log.open("wb"))
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, **DETACHED
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment_for(client), **DETACHED
         )
         stack.enter_context(process)
         stack.callback(process.kill)  # it has nothing to save
@@ -121,8 +119,5 @@ def _running(command: list[str], client: Client, log: Path, watchdog: subprocess
         os.write(watchdog.stdin.fileno(), f"{process.pid}\n".encode())
 
         engine = Engine(process, client, log)
-        while not client.is_ready():
-            if process.poll() is not None:
-                raise engine.failure()
-            time.sleep(0.01)
+        engine.wait_until_ready()
         yield engine
