@@ -33,7 +33,7 @@ dspark_group(llama        grammar  -O2 "llama-grammar")
 dspark_group(llama-common sampling -O3 "sampling|reasoning-budget|ngram-map|dspark-(sampling|chain)")
 
 dspark_group(llama             memory   -O1 "llama-(kv-cache-.*|memory.*)")
-dspark_group(llama             misc     -O1 "llama(-adapter|-arch|-chat|-cparams|-dspark|-hparams|-impl|-io|-mmap|-model-saver|-moe-cache|-quant)?")
+dspark_group(llama             misc     -O1 "llama(-adapter|-arch|-chat|-cparams|-dspark.*|-hparams|-impl|-io|-mmap|-model-saver|-moe-cache|-quant)?")
 dspark_group(llama-common      chat     -O1 "chat-.*|peg-parser|json-schema.*|trie|unicode")
 dspark_group(llama-common      jinja    -O1 "jinja/.*")
 dspark_group(llama-common      rounds   -O1 "common|log|speculative|ngram-mod|dspark-(acceptance|context|costs|drafter|lookup|rounds|scheduler)")

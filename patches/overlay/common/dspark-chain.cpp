@@ -79,11 +79,16 @@ void dspark_chain::matrix::widen(int64_t index, float * out) const {
     }
 }
 
-dspark_chain::dspark_chain(const llama_dspark_heads & heads, int n_candidates) :
-    markov_in(heads.markov_in),
-    markov_out(heads.markov_out),
-    n_candidates(n_candidates),
-    state(heads.markov_in->ne[0]) {
+dspark_chain::dspark_chain(llama_context * draft, int n_candidates) : draft(draft), n_candidates(n_candidates) {
+    const llama_dspark_heads heads = llama_dspark_take_heads(draft);
+    if (n_candidates == LLAMA_DSPARK_DEVICE_CANDIDATES) {
+        device = llama_dspark_chain_on_device(draft, heads);
+    }
+    if (!device) {
+        markov_in.emplace(heads.markov_in);
+        markov_out.emplace(heads.markov_out);
+        state.resize(heads.markov_in->ne[0]);
+    }
     if (heads.confidence) {
         confidence_weights.resize(heads.confidence->ne[0]);
         matrix(heads.confidence).widen(0, confidence_weights.data());
@@ -95,7 +100,7 @@ dspark_chain::dspark_chain(const llama_dspark_heads & heads, int n_candidates) :
 
 // About n_candidates of the highest logits: the threshold comes from a sample of them.
 void dspark_chain::gather_candidates(const float * logits) {
-    const int n_vocab   = markov_out.tensor->ne[1];
+    const int n_vocab   = markov_out->tensor->ne[1];
     float     threshold = -INFINITY;
     if (n_candidates > 0 && n_candidates < n_vocab / 2) {
         const int stride = std::max(1, n_candidates / 32) | 1;
@@ -128,11 +133,11 @@ void dspark_chain::add_markov_terms() {
 
     scratch.resize(rank);
     for (size_t i = 0; i < candidates.size(); ++i) {
-        prefetch(markov_out.row(candidates[std::min(i + 8, candidates.size() - 1)].id), markov_out.tensor->nb[1]);
-        if (markov_out.tensor->type == GGML_TYPE_Q8_0) {
-            candidates[i].logit += unit * dot_q8(markov_out.row(candidates[i].id), rounded.data(), rank);
+        prefetch(markov_out->row(candidates[std::min(i + 8, candidates.size() - 1)].id), markov_out->tensor->nb[1]);
+        if (markov_out->tensor->type == GGML_TYPE_Q8_0) {
+            candidates[i].logit += unit * dot_q8(markov_out->row(candidates[i].id), rounded.data(), rank);
         } else {
-            markov_out.widen(candidates[i].id, scratch.data());
+            markov_out->widen(candidates[i].id, scratch.data());
             candidates[i].logit += dot(scratch.data(), state.data(), rank);
         }
     }
@@ -158,11 +163,37 @@ void dspark_chain::truncate(const dspark_draw & draw) {
         candidates.end());
 }
 
-dspark_chain::pick dspark_chain::next(llama_token         previous,
-                                      const float *       logits,
-                                      const float *       hidden,
-                                      const dspark_draw & draw) {
-    markov_in.widen(previous, state.data());
+void dspark_chain::announce(llama_seq_id seq, int n_rows, dspark_draw first) {
+    if (device) {
+        device->draws[seq].clear();
+        for (int row = 0; row < n_rows; ++row) {
+            const dspark_noise noise(first.seed, first.position + row);
+            device->draws[seq].push_back({ noise.key, first.temperature, first.top_k, first.top_p, first.min_p });
+        }
+    }
+}
+
+dspark_chain::pick dspark_chain::next(llama_token previous, int row, const dspark_draw & draw) {
+    const float * output = llama_get_embeddings_nextn_ith(draft, row);
+    if (!device) {
+        return pick_on_host(previous, llama_get_logits_ith(draft, row), output, draw);
+    }
+    llama_dspark_pick picked;
+    memcpy(&picked, output, sizeof(picked));
+
+    dspark_evidence evidence;
+    evidence.margin = picked.margin;
+    if (!confidence_weights.empty()) {
+        evidence.confidence = confidence_bias + picked.confidence;
+    }
+    return { picked.token >= 0.0f ? static_cast<llama_token>(picked.token) : LLAMA_TOKEN_NULL, evidence };
+}
+
+dspark_chain::pick dspark_chain::pick_on_host(llama_token         previous,
+                                              const float *       logits,
+                                              const float *       hidden,
+                                              const dspark_draw & draw) {
+    markov_in->widen(previous, state.data());
     gather_candidates(logits);
     add_markov_terms();
     if (candidates.empty()) {

@@ -1,13 +1,14 @@
 // Picks a draft's tokens from left to right, each with the Markov term of the one before it.
 //
 // The stock graph multiplies the whole vocabulary by the Markov matrix once per token. Only the leading candidates of
-// the output head get that term here, which is little enough work for the host on every backend.
+// the output head get that term here. On a GPU with our kernels, the draft's graph does the same.
 #pragma once
 
 #include "../src/llama-dspark.h"
 #include "dspark-acceptance.h"
 #include "dspark-sampling.h"
 
+#include <optional>
 #include <vector>
 
 class dspark_chain {
@@ -18,10 +19,13 @@ class dspark_chain {
     };
 
     // 0 candidates means all.
-    dspark_chain(const llama_dspark_heads & heads, int n_candidates);
+    dspark_chain(llama_context * draft, int n_candidates);
 
-    // `logits` and `hidden` are one row of the draft's output.
-    pick next(llama_token previous, const float * logits, const float * hidden, const dspark_draw & draw);
+    // Call for each sequence before the draft runs.
+    void announce(llama_seq_id seq, int n_rows, dspark_draw first);
+
+    // Afterwards, for each row of the batch in turn.
+    pick next(llama_token previous, int row, const dspark_draw & draw);
 
   private:
     // A tensor's rows in host memory.
@@ -37,12 +41,17 @@ class dspark_chain {
         std::vector<char>   copy;
     };
 
+    pick pick_on_host(llama_token previous, const float * logits, const float * hidden, const dspark_draw & draw);
     void gather_candidates(const float * logits);
     void add_markov_terms();
     void truncate(const dspark_draw & draw);
 
-    matrix             markov_in;
-    matrix             markov_out;
+    llama_context * draft;
+
+    std::shared_ptr<llama_dspark_device_chain> device;  // or else the host has these two
+    std::optional<matrix>                      markov_in;
+    std::optional<matrix>                      markov_out;
+
     std::vector<float> confidence_weights;
     float              confidence_bias = 0.0f;
     int                n_candidates;

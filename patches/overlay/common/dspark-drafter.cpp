@@ -41,7 +41,7 @@ dspark_drafter::dspark_drafter(const common_params_speculative & params, uint32_
     n_seq(n_seq),
     min_confidence(params.draft.p_min),
     ctx(params.draft.ctx_dft),
-    chain(llama_dspark_take_heads(ctx), params.dspark.candidates),
+    chain(ctx, params.dspark.candidates),
     context(params.draft.ctx_tgt, ctx, params.dspark.window, n_seq),
     batch(ctx) {
     llama_set_causal_attn(ctx, metadata(llama_get_model(ctx), "dflash.attention.causal") == "true");
@@ -60,6 +60,7 @@ std::vector<dspark_proposal> dspark_drafter::propose(dspark_requests & requests,
         if (!context.flush(seq, requests[seq].pos0)) {
             return {};
         }
+        chain.announce(seq, n_rows, dspark_sampler_next_draw(requests[seq].sampler));
         for (int row = 0; row < n_rows; ++row) {
             batch.add(row == 0 ? requests[seq].id_last : mask, requests[seq].pos0 + row, seq, true);
         }
@@ -78,8 +79,7 @@ std::vector<dspark_proposal> dspark_drafter::propose(dspark_requests & requests,
 
         proposal.is_sampled = draw.temperature > 0.0f;
         for (int row = 0; row < n_rows && (request.n_max < 0 || row < request.n_max); ++row, ++draw.position) {
-            const auto [token, evidence] = chain.next(previous, llama_get_logits_ith(ctx, first_row + row),
-                                                      llama_get_embeddings_nextn_ith(ctx, first_row + row), draw);
+            const auto [token, evidence] = chain.next(previous, first_row + row, draw);
             if (token == LLAMA_TOKEN_NULL) {
                 return {};
             }

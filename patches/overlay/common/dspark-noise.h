@@ -18,6 +18,8 @@ class dspark_noise {
 
     double exponential(int32_t token) const { return -std::log1p(-uniform(token)); }
 
+    const uint64_t key;  // all that a GPU needs, see ggml/src/dspark-gpu/noise.inc
+
   private:
     static constexpr uint64_t STEP = 0x9e3779b97f4a7c15;
 
@@ -28,6 +30,4 @@ class dspark_noise {
         x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
         return x ^ (x >> 31);
     }
-
-    uint64_t key;
 };

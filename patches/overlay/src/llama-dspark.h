@@ -1,15 +1,18 @@
-// What the host-side DSpark drafter (common/dspark-drafter.cpp) needs from a draft model.
+// What the DSpark drafter (common/dspark-drafter.cpp) needs from a draft model.
 #pragma once
 
 #include "llama.h"
 
+#include <map>
+#include <memory>
 #include <string>
+#include <vector>
 
 struct llama_dspark_heads {
-    const ggml_tensor * markov_in;        // [rank, n_vocab]
-    const ggml_tensor * markov_out;       // [rank, n_vocab]
-    const ggml_tensor * confidence;       // [n_embd + rank], or null
-    const ggml_tensor * confidence_bias;  // [1], or null
+    ggml_tensor * markov_in;        // [rank, n_vocab]
+    ggml_tensor * markov_out;       // [rank, n_vocab]
+    ggml_tensor * confidence;       // [n_embd + rank], or null
+    ggml_tensor * confidence_bias;  // [1], or null
 };
 
 // True for a DSpark draft with a plain Markov head, the full vocabulary and a dense backbone.
@@ -21,3 +24,37 @@ LLAMA_API std::string llama_dspark_misfit(const llama_model * draft, const llama
 // Hands the Markov and confidence heads to the caller. From then on the draft's graph stops at the output head, and
 // gives the hidden states of its output rows as nextn embeddings.
 LLAMA_API llama_dspark_heads llama_dspark_take_heads(llama_context * draft);
+
+//
+// The chain on a GPU, from where only its picks come back
+//
+
+constexpr int LLAMA_DSPARK_DEVICE_CANDIDATES = 1024;
+
+// How one row's token is drawn.
+struct llama_dspark_draw {
+    uint64_t noise_key;
+    float    temperature;
+    int32_t  top_k;
+    float    top_p;
+    float    min_p;
+};
+
+// What a row's nextn embedding then starts with.
+struct llama_dspark_pick {
+    float token;       // -1 if no score was finite
+    float margin;
+    float confidence;  // without the head's bias
+};
+
+struct llama_dspark_device_chain {
+    llama_dspark_heads                                     heads;
+    std::map<llama_seq_id, std::vector<llama_dspark_draw>> draws;  // the caller sets one for each row of a batch
+};
+
+// Call before the draft first runs. Null, with nothing changed, if the heads are not on a device that can run it.
+LLAMA_API std::shared_ptr<llama_dspark_device_chain> llama_dspark_chain_on_device(llama_context *            draft,
+                                                                                  const llama_dspark_heads & heads);
+
+// For the draft's graph, once it has its logits.
+void llama_dspark_build_chain(struct llm_graph_context & graph);

@@ -1,0 +1,161 @@
+// The dialect of the .inc files, in C++: each kernel becomes a class, and each thread one of its objects. kernel.comp is
+// the same for Vulkan.
+//
+// The includer defines DSPARK_DEVICE, the qualifiers of a device function, and first declares in this namespace:
+// barrier(), dot4(), low_half(), high_product(), uintBitsToFloat() and floatBitsToUint().
+#pragma once
+
+#include "launch.h"
+
+#include <utility>
+
+namespace dspark_gpu {
+
+struct alignas(16) uvec4 {
+    uint x, y, z, w;
+
+    uvec4() = default;
+
+    DSPARK_DEVICE uvec4(uint x, uint y, uint z, uint w) : x(x), y(y), z(z), w(w) {}
+
+    DSPARK_DEVICE uint & operator[](uint i) { return i == 0 ? x : i == 1 ? y : i == 2 ? z : w; }
+};
+
+struct bindings {
+    void * buffers[MAX_BUFFERS];
+    uint   arguments[MAX_ARGUMENTS];
+};
+
+struct invocation : bindings {
+    void * shared;
+    uint   thread, group_x, group_y, group_z;
+
+    DSPARK_DEVICE static uint min(uint a, uint b) { return a < b ? a : b; }
+
+    DSPARK_DEVICE static float min(float a, float b) { return fminf(a, b); }
+
+    DSPARK_DEVICE static float max(float a, float b) { return fmaxf(a, b); }
+
+    DSPARK_DEVICE static float abs(float a) { return fabsf(a); }
+
+    DSPARK_DEVICE static float fma(float a, float b, float c) { return fmaf(a, b, c); }
+
+    DSPARK_DEVICE static float exp(float a) { return expf(a); }
+
+    DSPARK_DEVICE static float log(float a) { return logf(a); }
+
+    DSPARK_DEVICE static float roundEven(float a) { return rintf(a); }
+};
+
+#define CONSTANT static constexpr
+#define FUNCTION DSPARK_DEVICE
+#define PRECISE
+#define DOT_SUM int
+#if defined(__CUDACC__) || defined(__clang__)
+#    define UNROLL _Pragma("unroll")
+#else
+#    define UNROLL
+#endif
+
+#define WORKGROUP(threads, type, size)                          \
+    static constexpr uint THREADS      = threads;               \
+    static constexpr uint SHARED_BYTES = sizeof(type) * (size); \
+    type * const          tile         = static_cast<type *>(shared);
+#define INPUT(index, type, name)  const type * const name = static_cast<const type *>(buffers[index]);
+#define OUTPUT(index, type, name) type * const name = static_cast<type *>(buffers[index]);
+#define ARGUMENT(index, name)     const uint name = arguments[index];
+
+struct quantize_kernel : invocation {
+#include "quantize.inc"
+};
+
+template <uint FORMAT, uint COUNT> struct matvec_kernel : invocation {
+#include "matvec.inc"
+};
+
+template <uint FORMAT> struct matmul_kernel : invocation {
+#include "matmul.inc"
+};
+
+template <uint FORMAT> struct rows_kernel : invocation {
+#include "rows.inc"
+};
+
+template <uint COUNT> struct attend_kernel : invocation {
+#include "attend.inc"
+};
+
+struct merge_kernel : invocation {
+#include "merge.inc"
+};
+
+struct candidates_kernel : invocation {
+#include "candidates.inc"
+};
+
+struct pick_kernel : invocation {
+#include "pick.inc"
+};
+
+#undef CONSTANT
+#undef FUNCTION
+#undef PRECISE
+#undef DOT_SUM
+#undef UNROLL
+#undef WORKGROUP
+#undef INPUT
+#undef OUTPUT
+#undef ARGUMENT
+
+template <typename Runner, uint... I>
+void run_matvec(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
+    const uint wanted = job.format * MAX_COUNT + job.count - 1;
+    ((I == wanted ? runner.template run<matvec_kernel<I / MAX_COUNT, I % MAX_COUNT + 1>>() : void()), ...);
+}
+
+template <typename Runner, uint... I>
+void run_attend(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
+    ((I + 1 == job.count ? runner.template run<attend_kernel<I + 1>>() : void()), ...);
+}
+
+template <template <uint> class Kernel, typename Runner>
+void run_for_our_types(const launch & job, const Runner & runner) {
+    job.format == FORMAT_W4 ? runner.template run<Kernel<FORMAT_W4>>() : runner.template run<Kernel<FORMAT_W6>>();
+}
+
+// Calls `runner.run<Kernel>()` with the class that the launch names.
+template <typename Runner> void run_kernel(const launch & job, const Runner & runner) {
+    switch (job.name) {
+        case kernel::quantize:
+            return runner.template run<quantize_kernel>();
+        case kernel::matvec:
+            return run_matvec(job, runner, std::make_integer_sequence<uint, N_FORMATS * MAX_COUNT>());
+        case kernel::matmul:
+            return run_for_our_types<matmul_kernel>(job, runner);
+        case kernel::rows:
+            return run_for_our_types<rows_kernel>(job, runner);
+        case kernel::attend:
+            return run_attend(job, runner, std::make_integer_sequence<uint, MAX_COUNT>());
+        case kernel::merge:
+            return runner.template run<merge_kernel>();
+        case kernel::candidates:
+            return runner.template run<candidates_kernel>();
+        case kernel::pick:
+            return runner.template run<pick_kernel>();
+    }
+}
+
+// For backends whose tensors have addresses.
+inline bindings bindings_of(const launch & job, void * scratch) {
+    bindings result = {};
+    for (size_t i = 0; i < job.buffers.size(); ++i) {
+        const region & part = job.buffers[i];
+        result.buffers[i]   = part.tensor ? static_cast<char *>(part.tensor->data) + part.offset : scratch;
+    }
+    for (uint i = 0; i < MAX_ARGUMENTS; ++i) {
+        result.arguments[i] = job.arguments[i];
+    }
+    return result;
+}
+
+}  // namespace dspark_gpu

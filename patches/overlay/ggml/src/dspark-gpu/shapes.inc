@@ -1,0 +1,45 @@
+// How the kernels divide their work. Read by the kernels and by the host that launches them.
+
+CONSTANT uint MAX_BUFFERS   = 9;
+CONSTANT uint MAX_ARGUMENTS = 14;
+CONSTANT uint MAX_GROUPS    = 65535;  // along one axis of a grid
+
+// The values of FORMAT.
+CONSTANT uint FORMAT_W4   = 0;
+CONSTANT uint FORMAT_W6   = 1;
+CONSTANT uint FORMAT_Q4_0 = 2;
+CONSTANT uint FORMAT_Q5_0 = 3;
+CONSTANT uint FORMAT_Q8_0 = 4;
+CONSTANT uint N_FORMATS   = 5;
+
+CONSTANT uint MAX_COUNT = 8;  // tokens that share a read of the weights, or heads that share one of the keys
+
+CONSTANT uint LANE_VALUES  = 32;
+CONSTANT uint LANE_VECTORS = 3;   // a rounded input: two of codes, and one for its scale and sum
+CONSTANT uint LANE_THREADS = 64;  // in a workgroup that gives each thread one lane
+
+CONSTANT uint MATVEC_ROWS = 8;
+CONSTANT uint MATMUL_TILE = 64;  // rows, and tokens
+
+CONSTANT uint SPAN_KEYS      = 128;  // also the largest head
+CONSTANT uint PARTIAL_VALUES = 2;    // where they start in what a span gives, see partial.inc
+
+CONSTANT uint CHAIN_THREADS    = 256;
+CONSTANT uint CHAIN_CANDIDATES = 1024;
+
+CONSTANT float LOWEST = -1e30f;  // for minus infinity, which drivers may assume away
+
+// How a row's token is drawn, in 32-bit words.
+CONSTANT uint DRAW_KEY_LOW     = 0;
+CONSTANT uint DRAW_KEY_HIGH    = 1;
+CONSTANT uint DRAW_TEMPERATURE = 2;
+CONSTANT uint DRAW_TOP_K       = 3;
+CONSTANT uint DRAW_TOP_P       = 4;
+CONSTANT uint DRAW_MIN_P       = 5;
+CONSTANT uint DRAW_FIELDS      = 6;
+
+// What was drawn, in floats.
+CONSTANT uint PICK_TOKEN      = 0;  // -1 if no score was finite
+CONSTANT uint PICK_MARGIN     = 1;
+CONSTANT uint PICK_CONFIDENCE = 2;  // without the head's bias
+CONSTANT uint PICK_FIELDS     = 3;

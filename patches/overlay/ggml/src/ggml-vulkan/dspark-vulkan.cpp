@@ -1,0 +1,120 @@
+#include "dspark-vulkan.h"
+
+#include "dspark-gpu/launch.h"
+
+using dspark_gpu::kernel;
+using dspark_gpu::launch;
+
+namespace {
+
+struct shader {
+    const char *          name;
+    std::vector<uint32_t> code;
+};
+
+// Written by cmake/dspark-vulkan.cmake, in the order of the enumeration.
+#include "dspark-shaders.inc"
+
+dspark_gpu::limits limits_of(const vk_device & device) {
+    const vk::PhysicalDeviceLimits & own = device->properties.limits;
+    return { std::min<size_t>(own.maxStorageBufferRange, dspark_gpu::limits().range),
+             std::max<size_t>(own.minStorageBufferOffsetAlignment, dspark_gpu::limits().alignment) };
+}
+
+// Compiled on first use.
+vk_pipeline pipeline_of(vk_device & device, const launch & job) {
+    static std::mutex           mutex;
+    std::lock_guard<std::mutex> guard(mutex);
+
+    const uint32_t index    = static_cast<uint32_t>(job.name);
+    vk_pipeline &  pipeline = device->dspark_pipelines[{ index, job.format, job.count }];
+    if (!pipeline) {
+        const shader & source = SHADERS[index][device->integer_dot_product && device->integer_dot_signed];
+
+        vk_pipeline made         = std::make_shared<vk_pipeline_struct>();
+        made->name               = source.name;
+        made->parameter_count    = job.buffers.size();
+        made->push_constant_size = sizeof(job.arguments);
+        made->wg_denoms          = { 1, 1, 1 };
+        made->align              = 1;
+        made->initialized        = true;
+        GGML_LOG_DEBUG("ggml_vulkan: compiling %s for format %u and count %u\n", source.name, job.format, job.count);
+        ggml_vk_create_pipeline_func(device, made, source.code.size() * sizeof(uint32_t), source.code.data(), "main",
+                                     made->parameter_count, made->wg_denoms, { job.format, job.count },
+                                     /*disable_robustness =*/true, false, 0);
+        pipeline = made;
+    }
+    return pipeline;
+}
+
+template <size_t... I>
+void dispatch(ggml_backend_vk_context * ctx,
+              vk_context &              subctx,
+              vk_pipeline &             pipeline,
+              const launch &            job,
+              const vk_subbuffer *      buffers,
+              std::index_sequence<I...>) {
+    if constexpr (sizeof...(I) < dspark_gpu::MAX_BUFFERS) {  // ggml takes the buffers as a braced list
+        if (sizeof...(I) < job.buffers.size()) {
+            return dispatch(ctx, subctx, pipeline, job, buffers, std::make_index_sequence<sizeof...(I) + 1>());
+        }
+    }
+    ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { buffers[I]... }, job.arguments, job.grid);
+}
+
+void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job) {
+    vk_subbuffer buffers[dspark_gpu::MAX_BUFFERS];
+    for (size_t i = 0; i < job.buffers.size(); ++i) {
+        const dspark_gpu::region & part = job.buffers[i];
+        if (part.tensor) {
+            const vk_subbuffer whole = ggml_vk_tensor_subbuffer(ctx, part.tensor);
+            buffers[i]               = { whole.buffer, whole.offset + part.offset, part.size };
+        } else {
+            buffers[i] = ggml_vk_subbuffer(ctx, ctx->prealloc_y);
+        }
+    }
+    vk_pipeline pipeline = pipeline_of(ctx->device, job);
+    ggml_pipeline_request_descriptor_sets(ctx, pipeline, 1);
+    dispatch(ctx, subctx, pipeline, job, buffers, std::make_index_sequence<1>());
+}
+
+// The scratch memory is ggml's prealloc_y, which remembers what it holds: products with one input round it once.
+void fill_scratch(ggml_backend_vk_context * ctx, vk_context & subctx, const dspark_gpu::plan & plan) {
+    if (ctx->prealloc_size_y < plan.scratch_bytes) {
+        ctx->prealloc_size_y = plan.scratch_bytes * 3 / 2;  // growing waits for the device
+        ggml_vk_preallocate_buffers(ctx, subctx);
+    }
+    vk_pipeline_struct * const filler = pipeline_of(ctx->device, plan.first).get();
+    const ggml_tensor * const  input  = plan.first.name == kernel::quantize ? plan.first.buffers[0].tensor : nullptr;
+    if (!input || ctx->prealloc_y_last_pipeline_used != filler || ctx->prealloc_y_last_tensor_used != input) {
+        if (ctx->prealloc_y_need_sync) {
+            ggml_vk_sync_buffers(ctx, subctx);
+        }
+        run(ctx, subctx, plan.first);
+        ggml_vk_sync_buffers(ctx, subctx);
+        ctx->prealloc_y_last_pipeline_used = filler;
+        ctx->prealloc_y_last_tensor_used   = input;
+    }
+    ctx->prealloc_y_need_sync = true;
+}
+
+}  // namespace
+
+bool ggml_vk_dspark_takes(const vk_device & device, const ggml_tensor * node) {
+    return dspark_gpu::takes(node, limits_of(device)) && ggml_nbytes(node->src[0]) <= device->max_buffer_size;
+}
+
+bool ggml_vk_dspark_can_add(const vk_device & device, const ggml_tensor * node, const ggml_tensor * sum) {
+    return dspark_gpu::can_add(node, sum->src[sum->src[0] == node], limits_of(device));
+}
+
+void ggml_vk_dspark_compute(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * graph, int index) {
+    const ggml_tensor *    sum  = ctx->num_additional_fused_ops > 0 ? graph->nodes[index + 1] : nullptr;
+    const dspark_gpu::plan plan = dspark_gpu::plan_for(graph->nodes[index], sum, limits_of(ctx->device));
+    if (plan.scratch_bytes > 0) {
+        fill_scratch(ctx, subctx, plan);
+    }
+    for (const launch & job : plan.rest) {
+        run(ctx, subctx, job);
+    }
+}
