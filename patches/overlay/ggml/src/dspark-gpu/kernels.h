@@ -19,6 +19,8 @@ struct alignas(16) uvec4 {
     DSPARK_DEVICE uvec4(uint x, uint y, uint z, uint w) : x(x), y(y), z(z), w(w) {}
 
     DSPARK_DEVICE uint & operator[](uint i) { return i == 0 ? x : i == 1 ? y : i == 2 ? z : w; }
+
+    DSPARK_DEVICE uint operator[](uint i) const { return i == 0 ? x : i == 1 ? y : i == 2 ? z : w; }
 };
 
 struct bindings {
