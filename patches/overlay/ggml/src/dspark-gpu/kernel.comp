@@ -24,6 +24,7 @@ layout(push_constant) uniform launch { uint arguments[MAX_ARGUMENTS]; };
 #define INPUT(index, type, name) layout(binding = index) readonly buffer name##_buffer { type name[]; };
 #define OUTPUT(index, type, name) layout(binding = index) writeonly buffer name##_buffer { type name[]; };
 #define ARGUMENT(index, name) uint name = arguments[index];
+#define ELEMENT(name, start, constant) name[(start) + (constant)]
 
 #define thread gl_LocalInvocationID.x
 #define group_x gl_WorkGroupID.x

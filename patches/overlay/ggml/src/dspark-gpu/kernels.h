@@ -67,6 +67,9 @@ struct invocation : bindings {
 #define OUTPUT(index, type, name) type * const name = static_cast<type *>(buffers[index]);
 #define ARGUMENT(index, name)     const uint name = arguments[index];
 
+// Added to a pointer, the constant cannot wrap, so neighbouring loads share an address and merge.
+#define ELEMENT(name, start, constant) (name + (start))[constant]
+
 struct quantize_kernel : invocation {
 #include "quantize.inc"
 };
@@ -108,6 +111,7 @@ struct pick_kernel : invocation {
 #undef INPUT
 #undef OUTPUT
 #undef ARGUMENT
+#undef ELEMENT
 
 template <typename Runner, uint... I>
 void run_matvec(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {

@@ -39,7 +39,7 @@ FUNCTION void run() {
         sum              = dot4(result.first[i], 0x01010101u, dot4(result.second[i], 0x01010101u, sum));
     }
     result.scale  = top / 127.0f;
-    result.offset = int(sum);
+    result.offset = float(sum);
 
     const uint at             = group_y * n_lanes * LANE_VECTORS + index;
     rounded[at]               = result.first;

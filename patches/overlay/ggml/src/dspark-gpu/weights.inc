@@ -5,22 +5,22 @@ INPUT(0, uint16_t, weights)  // blocks are aligned to no more than that
 
 CONSTANT uint NIBBLES = 0x0f0f0f0fu;
 
-FUNCTION uint half_word(uint at) {
-    return uint(weights[at]);
+FUNCTION uint half_word(uint start, uint constant) {
+    return uint(ELEMENT(weights, start, constant));
 }
 
-FUNCTION uint word(uint at) {
-    return half_word(at) | half_word(at + 1) << 16;
+FUNCTION uint word(uint start, uint constant) {
+    return half_word(start, constant) | half_word(start, constant + 1) << 16;
 }
 
 // Two low words and one high word hold four steps.
 FUNCTION uvec4 four_steps(uint block, uint place, uint part) {
-    const uint a = word(block + 32 * part + 2 * place);
-    const uint b = word(block + 32 * part + 2 * place + 16);
+    const uint a = word(block + 2 * place, 32 * part);
+    const uint b = word(block + 2 * place, 32 * part + 16);
 
     uvec4 steps = uvec4(a & NIBBLES, a >> 4 & NIBBLES, b & NIBBLES, b >> 4 & NIBBLES);
     if (FORMAT == FORMAT_W6) {
-        const uint high = word(block + 64 + 16 * part + 2 * place);
+        const uint high = word(block + 2 * place, 64 + 16 * part);
         UNROLL for (uint i = 0; i < 4; ++i) {
             steps[i] |= (high >> 2 * i & 0x03030303u) << 4;
         }
@@ -36,8 +36,8 @@ FUNCTION lane our_lane(uint row_start, uint index) {
     lane result;
     result.first  = four_steps(block, place, 0u);
     result.second = four_steps(block, place, 1u);
-    result.scale  = low_half(half_word(block + scales + place / 4));
-    result.offset = int(half_word(block + scales + 2) >> place / 4 * 8 & 0xffu);
+    result.scale  = low_half(half_word(block + place / 4, scales));
+    result.offset = float(half_word(block, scales + 2) >> place / 4 * 8 & 0xffu);
     return result;
 }
 
@@ -48,17 +48,22 @@ FUNCTION uint fifth_bits(uint bits) {
 
 FUNCTION lane stock_lane(uint row_start, uint index) {
     const uint block = row_start + index * (FORMAT == FORMAT_Q8_0 ? 17u : FORMAT == FORMAT_Q5_0 ? 11u : 9u);
-    const uint codes = block + (FORMAT == FORMAT_Q5_0 ? 3u : 1u);
-    const uint high  = FORMAT == FORMAT_Q5_0 ? word(block + 1) : 0u;
+    const uint codes = FORMAT == FORMAT_Q5_0 ? 3u : 1u;
+    const uint high  = FORMAT == FORMAT_Q5_0 ? word(block, 1u) : 0u;
 
     lane result;
     UNROLL for (uint i = 0; i < 4; ++i) {
-        const uint both  = word(codes + 2 * i);
-        result.first[i]  = FORMAT == FORMAT_Q8_0 ? both : (both & NIBBLES) | fifth_bits(high >> 4 * i);
-        result.second[i] = FORMAT == FORMAT_Q8_0 ? word(codes + 2 * i + 8) : (both >> 4 & NIBBLES) | fifth_bits(high >> (4 * i + 16));
+        const uint both = word(block, codes + 2 * i);
+        if (FORMAT == FORMAT_Q8_0) {
+            result.first[i]  = both;
+            result.second[i] = word(block, codes + 2 * i + 8);
+        } else {
+            result.first[i]  = (both & NIBBLES) | fifth_bits(high >> 4 * i);
+            result.second[i] = (both >> 4 & NIBBLES) | fifth_bits(high >> (4 * i + 16));
+        }
     }
-    result.scale  = low_half(half_word(block));
-    result.offset = FORMAT == FORMAT_Q8_0 ? 0 : FORMAT == FORMAT_Q5_0 ? 16 : 8;
+    result.scale  = low_half(half_word(block, 0u));
+    result.offset = FORMAT == FORMAT_Q8_0 ? 0.0f : FORMAT == FORMAT_Q5_0 ? 16.0f : 8.0f;
     return result;
 }
 
