@@ -10,19 +10,23 @@ from typing import Annotated
 import typer
 
 from dspark.cli import options
+from dspark.cli.bench_backends import on_each_backend, remember_order
 from dspark.cli.bench_plot import check_plot_path, write_plot
 from dspark.cli.bench_table import describe
 from dspark.cli.console import REPORTER
-from dspark.cli.options import Backend, RunOptions
+from dspark.cli.options import RunOptions
 from dspark.cli.sources import DEFAULT_MODEL, find_model
 from dspark.cli.stock_files import stock_files
 from dspark.cli.verdict import verdict
 from dspark.runtime import arguments
+from dspark.runtime.backends import Backend
 from dspark.runtime.bench import Bench, Entry
 from dspark.runtime.build import build
 from dspark.runtime.command import DEFAULT_CONTEXT, Launch
 from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.fallback import proven
+from dspark.runtime.gpu_build import build_for_gpu
 from dspark.runtime.hardware import memory_bandwidth, processor_name
 from dspark.runtime.prompts import load_prompts, questions
 from dspark.runtime.report import summarize
@@ -40,6 +44,9 @@ def bench(
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
     ] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Also time unpatched llama.cpp, at its best setting.")] = False,
+    compare_backends: Annotated[
+        bool, typer.Option("--compare-backends", help="Time the CPU and each GPU; auto then uses the fastest.")
+    ] = False,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Your own: text with one on each line, or JSON Lines.")
     ] = None,
@@ -67,9 +74,13 @@ def bench(
 
     \b
       dspark bench demo
+      dspark bench --compare-backends
       dspark bench --stock --plot speed.png
       dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
     """
+    if compare_backends and backend != Backend.auto:
+        raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
+    backend = Backend.cpu if compare_backends else backend
     runs = [
         RunOptions(model, draft, no_draft, draft_length, ctx, threads, backend) for model in models or [DEFAULT_MODEL]
     ]
@@ -81,12 +92,15 @@ def bench(
     for run in runs:
         find_model(run.model)  # a mistyped name shows before the first model is converted
 
-    launches = _with_distinct_names([replace(run.prepare(), extra=extra) for run in runs])
+    prepared = [proven(replace(run.prepare(), extra=extra), REPORTER) for run in runs]
+    groups = [on_each_backend(launch) if compare_backends else [launch] for launch in prepared]
+    origins = [run for run, group in zip(runs, groups, strict=True) for _ in group]
+    launches = _with_distinct_names([launch for group in groups for launch in group])
     if arguments.is_simulated(extra) and not all(launch.draft for launch in launches):
         raise DsparkError("Simulated acceptance needs a draft for every model.", "Give one with --draft.")
     engine = build(reporter=REPORTER)
     entries = [
-        Entry(launch, _stock(run, launch) if stock else None) for run, launch in zip(runs, launches, strict=True)
+        Entry(launch, _stock(run, launch) if stock else None) for run, launch in zip(origins, launches, strict=True)
     ]
 
     REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
@@ -103,6 +117,10 @@ def bench(
         "verdict": verdict(summaries),
     }
     print(json.dumps(report, indent=1) if as_json else describe(report), flush=True)
+    if compare_backends and not extra:  # with other arguments, it is not what chat and serve would run
+        for run, launch in zip(runs, prepared, strict=True):
+            own = [summary for summary, origin in zip(summaries, origins, strict=True) if origin is run]
+            remember_order(launch.name, find_model(run.model).source.key(), own)
     if plot:
         write_plot(report, plot)
 
@@ -130,7 +148,8 @@ def _with_distinct_names(launches: Sequence[Launch]) -> list[Launch]:
 
 
 def _stock(run: RunOptions, launch: Launch) -> Stock:
-    engine, model = build(stock=True, reporter=REPORTER), find_model(run.model)
+    engine = build_for_gpu(launch.backend, True, REPORTER) if launch.gpu else build(stock=True, reporter=REPORTER)
+    model = find_model(run.model)
     target, draft = stock_files(
         engine, launch, model.source, find_model(run.draft).source if run.draft else model.draft
     )
@@ -138,4 +157,5 @@ def _stock(run: RunOptions, launch: Launch) -> Stock:
     if unknown := [flag for flag in arguments.flags(launch.extra) if flag not in known]:
         REPORTER.note(f"Stock llama.cpp runs without {', '.join(unknown)}, which it does not have.")
     extra = arguments.keeping(launch.extra, known.__contains__)
+    extra = ["--device", launch.gpu.device, *extra] if launch.gpu else extra
     return Stock(engine, target, draft, launch.lookup, launch.context, launch.threads, extra)

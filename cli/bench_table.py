@@ -92,6 +92,8 @@ def _rows(models: list[Report]) -> Iterator[Row]:
 
 
 def _details(model: Report) -> Iterator[str]:
+    if model.get("device"):
+        yield f"ran on {model['device']}. Peak memory and the share of bandwidth leave out a GPU's own memory."
     for runner in model["runners"]:
         for temperature in TEMPERATURES:
             cell = find_cell(runner["replies"], None, temperature)

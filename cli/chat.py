@@ -16,15 +16,18 @@ import typer
 from dspark.cli import options
 from dspark.cli.console import REPORTER, is_screen, printable
 from dspark.cli.conversation import Conversation
-from dspark.cli.options import Backend, RunOptions
+from dspark.cli.options import RunOptions
 from dspark.cli.piped import piped_text
 from dspark.cli.reply_view import keys_held_back
 from dspark.cli.sources import DEFAULT_MODEL
+from dspark.runtime.backends import Backend
 from dspark.runtime.build import build
 from dspark.runtime.client import Client
-from dspark.runtime.command import DEFAULT_CONTEXT, server_command
-from dspark.runtime.engine import LOOPBACK, claim_port, running
+from dspark.runtime.command import DEFAULT_CONTEXT
+from dspark.runtime.engine import LOOPBACK, claim_port
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.fallback import started
+from dspark.runtime.private import our_server
 
 
 def chat(
@@ -60,12 +63,13 @@ def chat(
         engine_folder = build(reporter=REPORTER)
         # The key keeps other users of this computer off the port.
         client = Client(LOOPBACK, claim_port(LOOPBACK, 0), secrets.token_hex())
-        command = server_command(engine_folder, launch, client.host, client.port)
         log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine.log")
 
         stack.enter_context(keys_held_back())
         with _importing(["painter"] * is_screen(sys.stdout) + ["repl"] * (question is None)):
-            engine = stack.enter_context(running(command, client, log))
+            engine = stack.enter_context(
+                started([launch], lambda placed: our_server(engine_folder, *placed)(client, log), REPORTER)
+            )
         conversation = Conversation(engine, launch.name, settings, system, think)
         if question is None:
             from dspark.cli.repl import Repl

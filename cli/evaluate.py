@@ -12,14 +12,16 @@ import typer
 
 from dspark.cli import options
 from dspark.cli.console import REPORTER
-from dspark.cli.options import Backend, RunOptions
+from dspark.cli.options import RunOptions
 from dspark.cli.sources import find_model
 from dspark.cli.tables import figure, table
+from dspark.runtime.backends import GPU_BACKENDS, Backend
 from dspark.runtime.build import build
 from dspark.runtime.command import DEFAULT_CONTEXT, Launch
 from dspark.runtime.divergence import Passage, measure_divergence, share_vocabulary, text_passages
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.evaluation import Answer, Score, answer_tasks, identical_answers
+from dspark.runtime.fallback import proven
 from dspark.runtime.records import read_text
 from dspark.runtime.tasks import Task, load_tasks
 
@@ -91,7 +93,9 @@ def _compare_on_text(runs: Sequence[RunOptions], file: Path, limit: int) -> Repo
     too_short = DsparkError(f"{file} holds too little text to compare.", "Give a file with a few pages of text.")
     if not text.strip():
         raise too_short
-    model, reference = (replace(run, draft=None, no_draft=True).prepare() for run in runs)
+    if runs[0].backend in GPU_BACKENDS:
+        raise DsparkError("--text compares logits on the CPU alone.", "Leave out --backend.")
+    model, reference = (replace(run, draft=None, no_draft=True, backend=Backend.cpu).prepare() for run in runs)
     if not share_vocabulary(model.target, reference.target):
         raise DsparkError(
             f"{model.name} and {reference.name} have different vocabularies, so their logits cannot be compared.",
@@ -105,7 +109,7 @@ def _compare_on_text(runs: Sequence[RunOptions], file: Path, limit: int) -> Repo
 
 def _run_tasks(runs: Sequence[RunOptions], file: Path | None, settings: dict[str, Any], limit: int) -> Report:
     tasks = load_tasks(file)
-    launches = [replace(run.prepare(), prompt_cache=None) for run in runs]
+    launches = [proven(run.prepare(), REPORTER) for run in runs]
     engine = build(reporter=REPORTER)
     request = {"temperature": settings["temperature"], "max_tokens": settings["max_tokens"], "seed": 1}
     request["chat_template_kwargs"] = {"enable_thinking": settings["think"]}

@@ -25,6 +25,7 @@ COMMANDS = {
     "list": "storage:list_models",
     "rm": "storage:remove",
     "clean": "storage:clean",
+    "doctor": "doctor:doctor",
 }
 TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
 

@@ -6,11 +6,14 @@ from typing import Annotated
 import typer
 
 from dspark.cli.console import REPORTER
-from dspark.cli.options import Backend, BackendOption, ModelArgument, require_cpu
+from dspark.cli.options import BackendOption, ModelArgument
 from dspark.cli.sources import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.cli.store import convert_to, stored_gguf
+from dspark.runtime.backends import GPU_BACKENDS, Backend
 from dspark.runtime.build import build as build_engine
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.gpu import gpus_worth_trying, note_passed_over
+from dspark.runtime.gpu_build import build_for_gpu
 from dspark.runtime.lock import load_lock
 from dspark.runtime.source import fetch_source
 
@@ -74,5 +77,15 @@ def build(
     stock: Annotated[bool, typer.Option("--stock", help="Leave out our patches, for a baseline.")] = False,
 ) -> None:
     """Compile the engine, unless it is already built. Prints the folder that holds llama-server."""
-    require_cpu(backend)
-    print(build_engine(stock, REPORTER))
+    print(_engine(backend, stock))
+
+
+def _engine(backend: Backend, stock: bool) -> Path:
+    if backend in GPU_BACKENDS:
+        return build_for_gpu(backend, stock, REPORTER)
+    for candidate in gpus_worth_trying(GPU_BACKENDS, REPORTER) if backend == Backend.auto else ():
+        try:
+            return build_for_gpu(candidate, stock, REPORTER, retries=False)
+        except DsparkError as error:
+            note_passed_over(candidate, error, REPORTER)
+    return build_engine(stock, REPORTER)

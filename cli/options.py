@@ -1,7 +1,6 @@
 """The options that several commands share, and the launch that they add up to."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,15 +8,17 @@ import typer
 from typer.core import TyperCommand
 
 from dspark.cli.console import REPORTER
+from dspark.cli.placement import check_backend, place
 from dspark.cli.sources import find_model
 from dspark.cli.store import stored_gguf
+from dspark.runtime.backends import GPU_BACKENDS, Backend
 from dspark.runtime.command import Launch
 from dspark.runtime.cores import default_threads
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.fit import check_files_fit, require_target
 from dspark.runtime.header import Header, read_header
 from dspark.runtime.meanwhile import compiling_meanwhile
-from dspark.runtime.memory import require_memory
+from dspark.runtime.ranking import load_ranking
 
 DRAFT_LENGTHS = ("auto", *"01234567")
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
@@ -30,15 +31,6 @@ class EngineCommand(TyperCommand):
         end = args.index("--") if "--" in args else len(args)
         ctx.meta[ENGINE_ARGUMENTS] = tuple(args[end + 1 :])
         return super().parse_args(ctx, args[:end])
-
-
-class Backend(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    vulkan = "vulkan"
-    hip = "hip"
-    cuda = "cuda"
-    metal = "metal"
 
 
 ModelArgument = Annotated[
@@ -54,12 +46,7 @@ ContextOption = Annotated[int, typer.Option("--ctx", metavar="N", min=16, max=2*
 ThreadsOption = Annotated[
     int | None, typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical performance cores.")
 ]
-BackendOption = Annotated[Backend, typer.Option(help="Where to compute. This version has the CPU only.")]
-
-
-def require_cpu(backend: Backend) -> None:
-    if backend not in (Backend.auto, Backend.cpu):
-        raise DsparkError(f"This version of dspark has no {backend} backend.", "Use --backend cpu.")
+BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU that works, or else the CPU.")]
 
 
 @dataclass(frozen=True)
@@ -75,7 +62,6 @@ class RunOptions:
     extra: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        require_cpu(self.backend)
         if self.draft and self.no_draft:
             raise DsparkError("--draft and --no-draft contradict each other.", "Give one of them.")
         if self.draft_length not in DRAFT_LENGTHS:
@@ -83,8 +69,9 @@ class RunOptions:
                 f"--draft-length {self.draft_length} is not a length.", "Use auto, or a number from 0 to 7."
             )
 
-    def prepare(self) -> Launch:
-        """Fetches and converts what is missing, and checks that the draft fits its target and both fit in memory."""
+    def prepare(self, only_gpu: Backend | None = None) -> Launch:
+        """Fetches, converts and builds what is missing, and chooses a backend where the model and its draft fit."""
+        check_backend(self.backend)
         model = find_model(self.model)
         draft_source = find_model(self.draft).source if self.draft else None if self.no_draft else model.draft
 
@@ -95,8 +82,9 @@ class RunOptions:
             draft = _usable(stored_gguf(draft_source, target=model.source), target, header) if draft_source else None
         settings = (self.draft_length, self.context, self.threads or default_threads(), self.parallel, self.extra)
         launch = Launch(model.name, target, draft, *settings, lookup=not draft_source and not self.no_draft)
-        require_memory(launch)
-        return launch
+        ranking = load_ranking(model.source.key())
+        order = ranking.backends if ranking else GPU_BACKENDS
+        return place(launch, self.backend, [each for each in order if only_gpu in (None, each) or each == Backend.cpu])
 
 
 def _usable(draft: Path, target: Path, target_header: Header) -> Path | None:

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,15 +13,17 @@ import typer
 
 from dspark.cli import options
 from dspark.cli.console import REPORTER
-from dspark.cli.options import Backend, RunOptions
+from dspark.cli.options import RunOptions
 from dspark.cli.sources import DEFAULT_MODEL
 from dspark.runtime import paths
 from dspark.runtime.access import allowed_origins, api_key, require_key_beyond_loopback
+from dspark.runtime.backends import Backend
 from dspark.runtime.build import build
 from dspark.runtime.client import Client
 from dspark.runtime.command import DEFAULT_CONTEXT, Launch, router_command, server_command
 from dspark.runtime.engine import LOOPBACK, claim_port, running
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.fallback import started
 from dspark.runtime.memory import count_fitting_together
 
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file")
@@ -78,7 +81,10 @@ def serve(
 
     prompts = paths.stored("prompts")
     prompts.chmod(0o700)
-    launches = [replace(run.prepare(), prompt_cache=prompts, idle_seconds=idle, origins=origins) for run in runs]
+    launches: list[Launch] = []
+    for run in runs:
+        shared_gpu = next((launch.backend for launch in launches if launch.gpu), None)  # a server has one engine
+        launches.append(replace(run.prepare(shared_gpu), prompt_cache=prompts, idle_seconds=idle, origins=origins))
     engine_folder = build(reporter=REPORTER)
     if print_command:
         _print_command(_command(engine_folder, launches, host, port), api_key_file, key)
@@ -86,14 +92,16 @@ def serve(
 
     port = claim_port(host, port)
     client = Client({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, key)
-    with running(_command(engine_folder, launches, host, port), client) as engine:
+    with started(
+        launches, lambda placed: running(_command(engine_folder, placed, host, port), client), REPORTER
+    ) as engine:
         print(f"Serving {', '.join(launch.alias for launch in launches)} at {client.url}/v1")
         print(_line_to_paste(client, launches[0].alias, api_key_file), flush=True)
         if engine.process.wait():
             raise engine.failure()
 
 
-def _command(engine: Path, launches: list[Launch], host: str, port: int) -> list[str]:
+def _command(engine: Path, launches: Sequence[Launch], host: str, port: int) -> list[str]:
     if len(launches) == 1:
         return server_command(engine, launches[0], host, port)
     names = [launch.alias for launch in launches]

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from dspark.cli.console import REPORTER
 from dspark.cli.sources import Source
-from dspark.cli.store import convert_to
+from dspark.cli.store import convert_to, has_our_types
 from dspark.runtime import paths
 from dspark.runtime.build import QUANTIZE, build
 from dspark.runtime.command import Launch
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.footprint import bits_per_weight
-from dspark.runtime.header import read_header
 from dspark.runtime.lock import load_lock
 from dspark.runtime.quantizer import run_quantizer
 
@@ -21,20 +20,14 @@ FEW_BITS = 7
 
 def stock_files(engine: Path, launch: Launch, target: Source, draft: Source | None) -> tuple[Path, Path | None]:
     """A file that stock loads runs as it is, and `w4` becomes Q4_0. `engine` is stock's."""
-    is_ours = _has_our_types(launch.target)
+    is_ours = has_our_types(launch.target)
     target_file = _quantized(engine, target, launch.target, "q4_0") if is_ours else launch.target
     if not launch.draft or not draft:
         return target_file, None
-    if draft.is_gguf and not _has_our_types(launch.draft):
+    if draft.is_gguf and not has_our_types(launch.draft):
         return target_file, launch.draft
     file_type = "q4_0" if is_ours or bits_per_weight(launch.target) < FEW_BITS else "q8_0"
     return target_file, _quantized(engine, draft, launch.draft, file_type, target)
-
-
-def _has_our_types(path: Path) -> bool:
-    from dspark.convert.encodings import W4, W6
-
-    return any(tensor.type_id in (W4.type_id, W6.type_id) for tensor in read_header(path).tensors.values())
 
 
 def _quantized(engine: Path, source: Source, ours: Path, file_type: str, target: Source | None = None) -> Path:

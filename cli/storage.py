@@ -11,9 +11,11 @@ import typer
 from dspark.cli.console import REPORTER, printable
 from dspark.cli.sources import DEMO_DRAFT
 from dspark.runtime import inventory, paths
+from dspark.runtime.backends import GPU_BACKENDS
 from dspark.runtime.build import engine_folder, work_folder
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
+from dspark.runtime.gpu_build import gpu_engine_folder, gpu_work_folder
 from dspark.runtime.hub import unpin_repository
 from dspark.runtime.inventory import CHECKPOINT, READY_FILE, UNFINISHED, UNREADABLE, InUse, Stored
 from dspark.runtime.lock import Lock, load_lock
@@ -151,6 +153,8 @@ def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it 
 
 def _old_builds(lock: Lock) -> list[Stored]:
     current = [engine_folder(stock=False), engine_folder(stock=True), work_folder(stock=False)]
+    for backend in GPU_BACKENDS:
+        current += [gpu_engine_folder(backend), gpu_engine_folder(backend, stock=True), gpu_work_folder(backend)]
     current.append(paths.home() / "sources" / f"{lock.engine.package}-{lock.engine.version}.tar.gz")
     if chosen := os.environ.get("DSPARK_ENGINE"):
         current.append(Path(chosen))

@@ -1,14 +1,15 @@
 """GGUF files for sources: fetched and converted on first use, then kept under the home."""
 
+import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from dspark.cli.console import REPORTER
-from dspark.cli.sources import Source, gguf_path
+from dspark.cli.sources import LocalSource, Source, gguf_path
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
-from dspark.runtime.header import FORMAT_VERSION, read_header
+from dspark.runtime.header import FORMAT_VERSION, OUR_TYPE_IDS, read_header
 
 
 def convert_to(source: Source, output: Path, file_type: str | None, head: str | None, target: Source | None) -> None:
@@ -44,11 +45,33 @@ def stored_gguf(
     with source.opened() as folder:
         if file_type and file_type == default_type(Checkpoint(folder)):
             output = default
-        key = output.stem.rpartition("-")[2]
-        with exclusive(paths.stored("locks") / f"{key}.lock", REPORTER, f"converting {source.name}"):
+        with exclusive(_lock_for(output), REPORTER, f"converting {source.name}"):
             if not output.is_file():
                 _convert(source, folder, output, file_type, head, target)
     return output
+
+
+def has_our_types(path: Path) -> bool:
+    return any(tensor.type_id in OUR_TYPE_IDS for tensor in read_header(path).tensors.values())
+
+
+def portable_gguf(path: Path) -> Path:
+    """The same weights for a backend without our kernels: the file itself, or an exact copy in the store."""
+    source = LocalSource(re.sub(r"-[0-9a-f]{12}$", "", path.stem), path)
+    output = _place(source, "portable")
+    if not output.is_file():
+        if not has_our_types(path):
+            return path
+        from dspark.convert.portable import write_portable
+
+        with exclusive(_lock_for(output), REPORTER, f"converting {source.name}"):
+            if not output.is_file():
+                write_portable(path, output, REPORTER)
+    return output
+
+
+def _lock_for(output: Path) -> Path:
+    return paths.stored("locks") / f"{output.stem.rpartition('-')[2]}.lock"
 
 
 def _place(source: Source, file_type: str | None = None, head: str | None = None, target: Source | None = None) -> Path:

@@ -82,6 +82,14 @@ def pack_q5_0(weights: Grouped) -> Bytes:
     return np.concatenate(parts, axis=1, dtype=np.uint8).reshape(len(weights.codes), -1)
 
 
+def pack_q8_0(weights: Grouped) -> Bytes:
+    """Weights of up to 7 bits as llama.cpp's Q8_0, exactly."""
+    weights = weights.regroup(32)
+    codes = weights.codes.reshape(-1, 32) - weights.zeros.reshape(-1, 1)  # wraps to two's complement
+    scales = np.ascontiguousarray(weights.scales, "<f2").reshape(-1, 1).view(np.uint8)
+    return np.concatenate([scales, codes], axis=1, dtype=np.uint8).reshape(len(weights.codes), -1)
+
+
 def quantize(values: Floats, bits: int) -> Grouped:
     """Rounds to nearest, then fits each scale to the codes that came out."""
     top = (1 << bits) - 1

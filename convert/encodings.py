@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dspark.convert import blocks
 from dspark.convert.blocks import Bytes, Floats
+from dspark.runtime.header import W4_TYPE_ID, W6_TYPE_ID
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ def _stock(kind: gguf.GGMLQuantizationType) -> Encoding:
     return Encoding(kind.name.lower(), kind.value, *gguf.GGML_QUANT_SIZES[kind])
 
 
-W4 = Encoding("w4", 88, blocks.BLOCK, blocks.block_bytes(4), 4)
-W6 = Encoding("w6", 89, blocks.BLOCK, blocks.block_bytes(6), 6)
+W4 = Encoding("w4", W4_TYPE_ID, blocks.BLOCK, blocks.block_bytes(4), 4)
+W6 = Encoding("w6", W6_TYPE_ID, blocks.BLOCK, blocks.block_bytes(6), 6)
 BY_ID = {encoding.type_id: encoding for encoding in (W4, W6, *map(_stock, gguf.GGML_QUANT_SIZES))}
 BY_NAME = {encoding.name: encoding for encoding in BY_ID.values()}
 F32, F16, BF16, Q8_0, Q5_0, Q4_0 = (BY_NAME[name] for name in ("f32", "f16", "bf16", "q8_0", "q5_0", "q4_0"))

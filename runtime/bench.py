@@ -195,8 +195,8 @@ def _files(entry: Entry) -> list[Path]:
 
 
 def _memory_needed(entry: Entry) -> int:
-    """Our two servers map the same weights. Stock keeps a repacked copy of its own."""
-    ours = 2 * memory_needed(entry.launch) - entry.launch.target.stat().st_size
+    """Our two servers map the same weights, unless a GPU holds them. Stock keeps a repacked copy of its own."""
+    ours = 2 * memory_needed(entry.launch) - (0 if entry.launch.gpu else entry.launch.target.stat().st_size)
     return ours + (ours if entry.stock else 0)
 
 

@@ -13,7 +13,7 @@ from dspark.runtime.lock import load_lock
 from dspark.runtime.machine import processor_features
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.source import copy_licences, overlay_files, patch_series, update_tree
-from dspark.runtime.toolchain import COMPILER_VARIABLES, compiler_flags, has_system_compiler
+from dspark.runtime.toolchain import COMPILER_VARIABLES, compiler_flags, system_compiler
 
 WORK_BYTES = 600_000_000
 CMAKE_FLAGS = (
@@ -44,8 +44,12 @@ def server_path(engine: Path) -> Path:
     return program_path(engine, SERVER)
 
 
+def cmake_flags(stock: bool) -> tuple[str, ...]:
+    return CMAKE_FLAGS if stock else PATCHED_FLAGS
+
+
 def _name(stock: bool, *inputs: object) -> str:
-    flags = CMAKE_FLAGS if stock else PATCHED_FLAGS
+    flags = cmake_flags(stock)
     # The code is compiled for this processor.
     key = short_hash(flags, [os.environ.get(name) for name in COMPILER_VARIABLES], processor_features(), *inputs)
     return f"{'stock' if stock else 'dspark'}-cpu-{key}"
@@ -61,7 +65,7 @@ def engine_folder(stock: bool) -> Path:
 def work_folder(stock: bool) -> Path:
     """The same from release to release, so that an upgrade compiles only what changed."""
     engines = paths.stored("engines").resolve()
-    return engines / f"{_name(stock, str(engines), has_system_compiler())}.work"  # CMake remembers both
+    return engines / f"{_name(stock, str(engines), bool(system_compiler()))}.work"  # CMake remembers both
 
 
 def ready_made_engine() -> Path | None:
@@ -88,15 +92,19 @@ def build(stock: bool = False, reporter: Reporter = SILENT, tools: Sequence[str]
         work = work_folder(stock)
         with exclusive(work.with_suffix(".lock"), reporter, "compiling the engine"):
             if targets := missing():
-                binaries = _compile(work, engine.name, stock, targets, reporter)
+                flags = (*cmake_flags(stock), *compiler_flags(reporter))
+                what = "the engine, once; this takes minutes" if SERVER in targets else f"{' and '.join(targets)}, once"
+                binaries = compile_release(work, engine.name, stock, flags, targets, what, reporter)
                 _install(binaries, work / "source", engine)
                 if stock:
                     shutil.rmtree(work, ignore_errors=True)
     return engine
 
 
-def _compile(work: Path, release: str, stock: bool, targets: Sequence[str], reporter: Reporter) -> Path:
-    flags = (*(CMAKE_FLAGS if stock else PATCHED_FLAGS), *compiler_flags(reporter))
+def compile_release(
+    work: Path, release: str, stock: bool, flags: Sequence[str], targets: Sequence[str], what: str, reporter: Reporter
+) -> Path:
+    """Brings `work` to this release's source, and returns the folder of binaries."""
     held = work / "release.txt"
     if not held.is_file() or held.read_text(encoding="utf-8") != release:
         require_space(work, WORK_BYTES, "Compiling the engine", "set DSPARK_HOME to a folder on another disk")
@@ -106,7 +114,6 @@ def _compile(work: Path, release: str, stock: bool, targets: Sequence[str], repo
         held.write_text(release, encoding="utf-8")
 
     log = work.with_suffix(".log")
-    what = "the engine, once; this takes minutes" if SERVER in targets else f"{' and '.join(targets)}, once"
     reporter.note(f"Compiling {what}. Log: {log}")
     return compile_tree(work, flags, targets, log, reporter)
 

@@ -14,6 +14,10 @@ from dspark.runtime.progress import SILENT, Reporter, Update
 WHOLE = 1000
 
 
+class CompileError(DsparkError):
+    pass
+
+
 def compile_tree(
     work: Path, flags: Sequence[str], targets: Sequence[str], log: Path, reporter: Reporter = SILENT
 ) -> Path:
@@ -32,7 +36,7 @@ def compile_tree(
             if _run(command, work.resolve(), log, update):
                 lines = log.read_text(encoding="utf-8", errors="replace").splitlines()
                 errors = [line.strip() for line in lines if re.search(r"\b[Ee]rror\b", line) and len(line) < 400]
-                raise DsparkError(
+                raise CompileError(
                     "\n".join(["The engine did not compile.", *errors[:3]]),
                     f"The log is {log}. It needs a C++17 compiler; run the command again to go on from here.",
                 )

@@ -13,6 +13,7 @@ from dspark.runtime.errors import DsparkError
 
 FORMAT_VERSION = 1
 """Of the files that we write: their types, layouts and `dspark.*` keys."""
+W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

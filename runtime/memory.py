@@ -18,6 +18,7 @@ DRAFT_CELLS = 2304
 """The most that a draft keeps for one request: its window and two batches."""
 CONTEXT_STEP = 256
 FLAGS_THAT_CHANGE_THE_PLAN = {"-c", "--ctx-size", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
+FLAGS_THAT_SPARE_A_GPU = {"-ngl", "--gpu-layers", "--n-gpu-layers", "-nkvo", "--no-kv-offload"}
 
 
 def memory_budget() -> int:
@@ -50,21 +51,29 @@ def memory_needed(launch: Launch) -> int:
     return _fixed_bytes(launch) + launch.context * _bytes_per_token(launch.target)
 
 
+def _budget_for(launch: Launch) -> int:
+    if not launch.gpu:
+        return memory_budget()
+    return launch.gpu.free_bytes if launch.gpu.has_own_memory else min(launch.gpu.free_bytes, memory_budget())
+
+
 def require_memory(launch: Launch) -> None:
-    needed, budget = memory_needed(launch), memory_budget()
-    if needed <= budget or FLAGS_THAT_CHANGE_THE_PLAN & set(launch.extra):
+    needed, budget = memory_needed(launch), _budget_for(launch)
+    flags = FLAGS_THAT_CHANGE_THE_PLAN | (FLAGS_THAT_SPARE_A_GPU if launch.gpu else set())
+    if needed <= budget or flags & set(launch.extra):
         return
     fitting = (budget - _fixed_bytes(launch)) // max(1, _bytes_per_token(launch.target)) // CONTEXT_STEP * CONTEXT_STEP
     smaller = "Use --no-draft or a smaller model" if launch.draft else "Use a smaller model"
+    other_way = "use --backend cpu" if launch.gpu else "set DSPARK_MEMORY to the size that dspark may count on"
     raise DsparkError(
         f"{launch.name}{' with its draft' * bool(launch.draft)} needs {human_size(needed)} of memory at --ctx "
-        f"{launch.context}, and {human_size(budget)} is available.",
+        f"{launch.context}, and {human_size(budget)} is available{f' to {launch.gpu.name}' if launch.gpu else ''}.",
         f"{f'--ctx {fitting} would fit' if fitting > 0 else f'No context would fit. {smaller}'}. "
-        "Or close other programs, or set DSPARK_MEMORY to the size that dspark may count on.",
+        f"Or close other programs, or {other_way}.",
     )
 
 
 def count_fitting_together(launches: Sequence[Launch]) -> int:
     """How many can be loaded at once, whichever they are."""
-    budget = memory_budget()
+    budget = min(map(_budget_for, launches))
     return max(1, sum(total <= budget for total in accumulate(sorted(map(memory_needed, launches), reverse=True))))

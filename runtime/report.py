@@ -41,6 +41,8 @@ def _model(measurement: Measurement, first: Measurement, asked: Sequence[Questio
         start_ratio = Spread.of(default.start_seconds).median / Spread.of(baselines["stock"].start_seconds).median
     return {
         "name": launch.name,
+        "backend": launch.backend,
+        "device": launch.gpu and launch.gpu.name,
         "target": str(launch.target),
         "draft": launch.draft and str(launch.draft),
         "simulated_acceptance": simulated,

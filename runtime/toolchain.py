@@ -16,24 +16,25 @@ COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 ZIG_VERSION = "0.17.1"
 ZIG_BYTES = 600_000_000
 INSTALL_COMPILER = {
-    "darwin": "install a compiler with: xcode-select --install",
-    "win32": "install MinGW-w64's g++",
-}
+    "darwin": "Apple's compiler, with: xcode-select --install",
+    "win32": "MinGW-w64's g++",
+}.get(sys.platform, "g++, for example with: sudo apt install g++")
 
 
-def has_system_compiler() -> bool:
+def system_compiler() -> str | None:
     if chosen := os.environ.get("CXX", "").strip():
-        return bool(shutil.which(chosen) or shutil.which(chosen.split()[0]))
+        return shutil.which(chosen) or shutil.which(chosen.split()[0])
     found = [path for name in ("c++", "g++", "clang++", "cl") if (path := shutil.which(name))]
-    if sys.platform == "darwin" and all(path.startswith("/usr/bin/") for path in found):
-        # Without the developer tools, these only offer to install them.
-        return not subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, check=False).returncode
-    return bool(found)
+    # Without the developer tools, a Mac's own only offer to install them.
+    may_be_stubs = sys.platform == "darwin" and all(path.startswith("/usr/bin/") for path in found)
+    if may_be_stubs and subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, check=False).returncode:
+        return None
+    return next(iter(found), None)
 
 
 def compiler_flags(reporter: Reporter) -> list[str]:
     """For CMake. Downloads Zig if that is needed."""
-    if has_system_compiler():
+    if system_compiler():
         return []
     if chosen := os.environ.get("CXX", "").strip():
         raise DsparkError(f"The engine needs a C++ compiler, and CXX={chosen} is none.", "Correct it, or unset it.")
@@ -68,13 +69,12 @@ def _zig_package(reporter: Reporter) -> Path:
             command += ["--only-binary", ":all:", "--target", str(partial), f"ziglang=={ZIG_VERSION}"]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             if result.returncode:
-                other_way = INSTALL_COMPILER.get(sys.platform, "install one, for example with: sudo apt install g++")
                 raise DsparkError(
                     "\n".join(
                         ["The engine needs a C++ compiler, and pip could not get ziglang."]
                         + result.stderr.splitlines()[-2:]
                     ),
-                    f"Check the connection and pip's settings, or {other_way}",
+                    f"Check the connection and pip's settings, or install {INSTALL_COMPILER}",
                 )
             partial.rename(folder)
     return folder / "ziglang"

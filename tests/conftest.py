@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from gpu_fixtures import NO_GPU, built_gpu, gpu, gpu_environment  # noqa: F401
 from harness import serving
 from hypothesis import settings
 
@@ -17,12 +18,16 @@ from dspark.runtime import paths
 from dspark.runtime.build import CMAKE_FLAGS, IMATRIX, QUANTIZE, build
 from dspark.runtime.compiling import compile_tree
 from dspark.runtime.lock import load_lock
-from dspark.runtime.source import fetch_source, unpack_source
+from dspark.runtime.source import fetch_source, unpack_source, update_tree
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
 
 SHARED = {name: paths.stored(name) for name in ("engines", "sources")}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", choices=["vulkan", "cuda", "hip"], help="run the GPU tests on a real one, not lavapipe")
 
 
 def pytest_collection_modifyitems(items):
@@ -40,11 +45,13 @@ def make_home(folder):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def session_home(tmp_path_factory):
+def session_home(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("DSPARK_", "LLAMA_"))]:
             if name != "DSPARK_ENGINE":
                 patch.delenv(name)
+        for name, value in ({} if request.config.getoption("gpu") else NO_GPU).items():
+            patch.setenv(name, value)
         patch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("session") / "home")))
         yield folder
 
@@ -65,6 +72,13 @@ def upstream(tmp_path_factory):
     """The pristine llama.cpp source."""
     pin, tree = load_lock().engine, tmp_path_factory.mktemp("upstream")
     unpack_source(fetch_source(pin), pin, tree)
+    return tree
+
+
+@pytest.fixture(scope="session")
+def patched(tmp_path_factory):
+    """The source that the engine is built from."""
+    update_tree(tree := tmp_path_factory.mktemp("patched") / "source", is_patched=True)
     return tree
 
 

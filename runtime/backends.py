@@ -1,0 +1,37 @@
+"""Where the engine can compute."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    vulkan = "vulkan"
+    hip = "hip"
+    cuda = "cuda"
+    metal = "metal"
+
+
+GPU_BACKENDS = (Backend.metal, Backend.vulkan, Backend.cuda, Backend.hip)
+"""As auto tries them. Vulkan compiles in a fraction of the time of the two after it."""
+WITHOUT_OUR_KERNELS = (Backend.metal,)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A device as an engine lists it."""
+
+    backend: Backend
+    engine: Path
+    device: str
+    """For llama-server's --device."""
+    name: str
+    free_bytes: int
+    has_own_memory: bool
+
+
+def has_module(engine: Path, backend: Backend) -> bool:
+    """The engine loads each backend's library that lies beside it."""
+    return any(engine.glob(f"*ggml-{backend}.*"))

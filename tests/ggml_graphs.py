@@ -1,0 +1,168 @@
+"""Single ggml operations on one device. They run in a worker process, as a backend reads its settings only once."""
+
+import ctypes
+import os
+from contextlib import contextmanager
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+
+import numpy as np
+
+from dspark.convert.encodings import BY_NAME
+
+I32 = 26
+POINTER = c_void_p
+SIGNATURES = {
+    "free": (None, POINTER),
+    "new_tensor": (POINTER, POINTER, c_int, c_int, POINTER),
+    "nbytes": (c_size_t, POINTER),
+    "add": (POINTER, *[POINTER] * 3),
+    "cast": (POINTER, POINTER, POINTER, c_int),
+    "mul_mat": (POINTER, *[POINTER] * 3),
+    "get_rows": (POINTER, *[POINTER] * 3),
+    "permute": (POINTER, POINTER, POINTER, *[c_int] * 4),
+    "flash_attn_ext": (POINTER, *[POINTER] * 5, *[c_float] * 3),
+    "dspark_chain": (POINTER, POINTER, POINTER),
+    "new_graph": (POINTER, POINTER),
+    "build_forward_expand": (None, POINTER, POINTER),
+    "graph_n_nodes": (c_int, POINTER),
+    "graph_node": (POINTER, POINTER, c_int),
+    "graph_add_node": (None, POINTER, POINTER),
+    "graph_clear": (None, POINTER),
+    "backend_load_all_from_path": (None, c_char_p),
+    "backend_init_by_name": (POINTER, c_char_p, c_char_p),
+    "backend_supports_op": (c_bool, POINTER, POINTER),
+    "backend_alloc_ctx_tensors": (POINTER, POINTER, POINTER),
+    "backend_buffer_clear": (None, POINTER, c_int),
+    "backend_buffer_free": (None, POINTER),
+    "backend_tensor_set": (None, POINTER, POINTER, c_size_t, c_size_t),
+    "backend_tensor_get": (None, POINTER, POINTER, c_size_t, c_size_t),
+    "backend_graph_compute": (c_int, POINTER, POINTER),
+}
+
+
+class Parameters(ctypes.Structure):
+    _fields_ = [("size", c_size_t), ("buffer", POINTER), ("no_alloc", c_bool)]
+
+
+class Ggml:
+    """`ggml.NAME` is the function ggml_NAME."""
+
+    def open(self, engine, device, environment, emulator=None, emulated_range=1 << 31):
+        os.environ.update(environment)
+        library = ctypes.CDLL(str(next(engine.glob("libggml.*"))))
+        for name, (result, *arguments) in (SIGNATURES | {"init": (POINTER, Parameters)}).items():
+            setattr(self, name, ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library)))
+
+        self.log = []
+        self.logger = ctypes.CFUNCTYPE(None, c_int, c_char_p, POINTER)(
+            lambda _, text, __: self.log.append(text.decode())
+        )
+        library.ggml_log_set(self.logger, None)
+        self.backend_load_all_from_path(bytes(engine))
+        self.backend = self.backend_init_by_name(device.encode(), None)
+        assert self.backend, f"no device {device}"
+        self.emulate = emulator and ctypes.CFUNCTYPE(c_bool, POINTER, c_size_t)(("emulate", ctypes.CDLL(str(emulator))))
+        self.emulated_range = emulated_range
+
+
+ggml = Ggml()
+
+
+def start(*arguments):
+    ggml.open(*arguments)
+
+
+def log():
+    return "".join(ggml.log)
+
+
+class Graph:
+    def __init__(self, context):
+        self.context, self.inputs = context, []
+
+    def tensor(self, array, kind=None):
+        """`kind` names the type of rows that are given as bytes."""
+        shape = list(array.shape)
+        if kind:
+            shape[-1] = shape[-1] // BY_NAME[kind].block_bytes * BY_NAME[kind].block
+        type_id = BY_NAME[kind].type_id if kind else {"float32": 0, "float16": 1}.get(array.dtype.name, I32)
+        tensor = ggml.new_tensor(self.context, type_id, len(shape), (c_int64 * len(shape))(*reversed(shape)))
+        self.inputs.append((tensor, np.ascontiguousarray(array)))
+        return tensor
+
+    def compute(self, result, n_emulated=1):
+        """With an emulator, it must take `n_emulated` of the nodes, and the CPU computes the others."""
+        graph, single = ggml.new_graph(self.context), ggml.new_graph(self.context)
+        ggml.build_forward_expand(graph, result)
+        nodes = [ggml.graph_node(graph, index) for index in range(ggml.graph_n_nodes(graph))]
+        assert ggml.emulate or all(ggml.backend_supports_op(ggml.backend, node) for node in nodes)
+
+        buffer = ggml.backend_alloc_ctx_tensors(self.context, ggml.backend)
+        ggml.backend_buffer_clear(buffer, 0xFF)  # NaN wherever nothing is written
+        for tensor, array in self.inputs:
+            ggml.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+        if not ggml.emulate:
+            assert ggml.backend_graph_compute(ggml.backend, graph) == 0
+        else:
+            for node in nodes:
+                if ggml.emulate(node, ggml.emulated_range):
+                    n_emulated -= 1
+                else:
+                    ggml.graph_clear(single)
+                    ggml.graph_add_node(single, node)
+                    assert ggml.backend_graph_compute(ggml.backend, single) == 0
+            assert n_emulated == 0
+
+        values = np.empty(ggml.nbytes(result) // 4, np.float32)
+        ggml.backend_tensor_get(result, values.ctypes.data, 0, values.nbytes)
+        ggml.backend_buffer_free(buffer)
+        return values
+
+
+@contextmanager
+def new_graph():
+    context = ggml.init(Parameters(4 << 20, None, True))
+    yield Graph(context)
+    ggml.free(context)
+
+
+def product(kind, rows, inputs, residual=None):
+    with new_graph() as graph:
+        result = ggml.mul_mat(graph.context, graph.tensor(rows, kind), graph.tensor(inputs))
+        if residual is not None:
+            result = ggml.add(graph.context, result, graph.tensor(residual))
+        return graph.compute(result).reshape(len(inputs), len(rows))
+
+
+def look_up(kind, rows, ids):
+    with new_graph() as graph:
+        return graph.compute(ggml.get_rows(graph.context, graph.tensor(rows, kind), graph.tensor(ids))).reshape(
+            len(ids), -1
+        )
+
+
+def dequantize(kind, rows):
+    with new_graph() as graph:
+        return graph.compute(ggml.cast(graph.context, graph.tensor(rows, kind), 0)).reshape(len(rows), -1)
+
+
+def attend(queries, keys, values, mask, scale):
+    """As llama.cpp holds them: [stream, token or cell, head, size], and the mask [stream, token, cell]."""
+    with new_graph() as graph:
+        by_head = [ggml.permute(graph.context, graph.tensor(part), 0, 2, 1, 3) for part in (queries, keys, values)]
+        result = ggml.flash_attn_ext(graph.context, *by_head, graph.tensor(mask[:, None]), scale, 0, 0)
+        return graph.compute(result).reshape(queries.shape)
+
+
+def chain(logits, hidden, markov_in, markov_out, confidence, anchors, draws):
+    """Each row's token, margin and confidence. The Markov matrices are Q8_0."""
+    with new_graph() as graph:
+        tensors = [graph.tensor(logits), graph.tensor(hidden)]
+        tensors += [graph.tensor(rows, "q8_0") for rows in (markov_in, markov_out)]
+        tensors += [
+            None if confidence is None else graph.tensor(confidence),
+            graph.tensor(anchors),
+            graph.tensor(draws),
+        ]
+        result = ggml.dspark_chain(graph.context, (POINTER * len(tensors))(*tensors))
+        return graph.compute(result, 1 + len(logits) // len(anchors)).reshape(hidden.shape)[:, :3]

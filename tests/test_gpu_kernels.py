@@ -1,0 +1,219 @@
+"""Every GPU kernel against the CPU: on Vulkan with and without integer dot products, and as CUDA and HIP compile it."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import ggml_graphs
+import numpy as np
+import pytest
+from harness import ROOT, compile_library
+
+from dspark.convert.encodings import BY_NAME, Q8_0
+
+TOKENS = [*range(1, 10), 16, 17, 64, 70]
+SMALL_BATCH = 16
+EMULATED_RANGE = 4 << 20
+VARIANTS = {
+    "floats": {"GGML_VK_DISABLE_INTEGER_DOT_PRODUCT": "1"},
+    "integer dot": {"GGML_VK_FORCE_INTEGER_DOT_PRODUCT": "1"},
+}
+
+
+@contextmanager
+def worker(*arguments):
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, ggml_graphs.start, arguments) as pool:
+        yield lambda function, *values: pool.submit(function, *values).result()
+
+
+@pytest.fixture(scope="module")
+def cpu(engine):
+    with worker(engine, "CPU", {}) as run:
+        yield run
+
+
+@pytest.fixture(scope="module", params=["emulated", *VARIANTS])
+def device(request, engine, patched, tmp_path_factory):
+    if request.param == "emulated":
+        ours = patched / "ggml/src"
+        flags = ["-O1", f"-I{ours}", f"-I{patched}/ggml/include"]
+        sources = [
+            ROOT / "tests/native/gpu_emulator.cpp",
+            ours / "dspark-gpu/launch.cpp",
+            *engine.glob("libggml-base.*"),
+        ]
+        library = compile_library(tmp_path_factory.mktemp("emulator") / "emulator.so", sources, flags)
+        arguments = (engine, "CPU", {}, library, EMULATED_RANGE)
+    else:
+        gpu = request.getfixturevalue("gpu")
+        if gpu.backend != "vulkan" and request.param == "floats":
+            pytest.skip("only Vulkan has this variant")
+        arguments = (gpu.engine, gpu.device, VARIANTS[request.param])
+    with worker(*arguments) as run:
+        yield SimpleNamespace(run=run, variant=request.param, is_vulkan=arguments[1].startswith("Vulkan"))
+
+
+def random_rows(kind, n_rows, width, seed=0):
+    rng = np.random.default_rng(seed)
+    # Groups with their own size and offset, so that a scale or zero from the wrong one shows.
+    spread, centre = rng.uniform(0.2, 2, (2, n_rows, width // 32, 1))
+    values = rng.normal(centre - 1, spread, (n_rows, width // 32, 32)).reshape(n_rows, width)
+    return BY_NAME[kind].encode(values.astype(np.float32))
+
+
+def random_inputs(n_tokens, width):
+    rng = np.random.default_rng(1)
+    inputs = rng.normal(0.3, 1, (n_tokens, width)) * rng.uniform(0.1, 3, (n_tokens, width // 32)).repeat(32, 1)
+    inputs[:, 32:64] = 0
+    return inputs.astype(np.float32)
+
+
+def assert_close(actual, expected):
+    """An input that lies between two 8-bit codes may round either way, which moves a sum by less than this."""
+    np.testing.assert_allclose(actual, expected, atol=2e-3 * np.abs(expected).mean(), equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "n_rows", "width"),
+    [("w4", 67, 2048), ("w4", 13, 6144), ("w4", 1, 10240), ("w4", 5, 768), ("w6", 131, 2048), ("w6", 3, 256)],
+)
+def test_products_match_the_cpu(device, cpu, kind, n_rows, width):
+    rows, inputs = random_rows(kind, n_rows, width), random_inputs(max(TOKENS), width)
+    expected = cpu(ggml_graphs.product, kind, rows, inputs)
+    for n_tokens in TOKENS:
+        assert_close(device.run(ggml_graphs.product, kind, rows, inputs[:n_tokens]), expected[:n_tokens])
+
+
+@pytest.mark.parametrize("kind", ["w4", "w6", "q4_0", "q5_0", "q8_0"])
+def test_a_small_batch_gives_each_token_the_bits_that_it_gets_alone(device, cpu, kind):
+    width = 2048 if BY_NAME[kind].bits else 576
+    rows, inputs = random_rows(kind, 21, width), random_inputs(SMALL_BATCH, width)
+    alone = np.concatenate([device.run(ggml_graphs.product, kind, rows, token[None]) for token in inputs])
+    assert_close(alone, cpu(ggml_graphs.product, kind, rows, inputs))
+    for n_tokens in (2, 7, 8, 9, SMALL_BATCH):
+        assert (device.run(ggml_graphs.product, kind, rows, inputs[:n_tokens]) == alone[:n_tokens]).all()
+
+
+@pytest.mark.parametrize("n_tokens", [1, 8, 20])
+def test_a_residual_is_added_as_if_apart(device, n_tokens):
+    rows, inputs = random_rows("w4", 64, 512), random_inputs(n_tokens, 512)
+    residual = random_inputs(n_tokens, 64)
+    apart = device.run(ggml_graphs.product, "w4", rows, inputs) + residual
+    assert (device.run(ggml_graphs.product, "w4", rows, inputs, residual) == apart).all()
+
+
+@pytest.mark.parametrize("kind", ["w4", "w6"])
+@pytest.mark.parametrize("width", [256, 2048])
+def test_rows_are_exact(device, kind, width):
+    rows, ids = random_rows(kind, 77, width), np.array([76, 0, 5, 5, 31], np.int32)
+    expected = BY_NAME[kind].decode(rows)
+    assert (device.run(ggml_graphs.dequantize, kind, rows) == expected).all()
+    assert (device.run(ggml_graphs.look_up, kind, rows, ids) == expected[ids]).all()
+
+
+def test_a_head_that_is_too_large_for_one_buffer(device, cpu):
+    """MiniCPM5's is 207 MB, and Vulkan promises to bind only 128 MiB."""
+    n_rows = 5301 if device.variant == "emulated" else 130560
+    rows = np.resize(random_rows("w6", 997, 2048), (n_rows, BY_NAME["w6"].row_bytes(2048)))
+    inputs, ids = random_inputs(2, 2048), np.arange(n_rows - 1, 0, -n_rows // 9, dtype=np.int32)
+    assert_close(device.run(ggml_graphs.product, "w6", rows, inputs), cpu(ggml_graphs.product, "w6", rows, inputs))
+    assert (device.run(ggml_graphs.look_up, "w6", rows, ids) == BY_NAME["w6"].decode(rows[ids])).all()
+
+
+def test_the_variant_is_the_one_that_ran(device):
+    for n_tokens in (1, 64):
+        device.run(ggml_graphs.product, "w4", random_rows("w4", 4, 256), random_inputs(n_tokens, 256))
+    suffix, log = "_dot" * (device.variant == "integer dot"), device.run(ggml_graphs.log)
+    for kernel in ("quantize", "matvec", "matmul"):
+        assert (f"compiling dspark_{kernel}{suffix} for" in log) == device.is_vulkan
+
+
+def attention_case(n_streams, n_tokens, n_heads, n_kv_heads, size, n_cells, depth):
+    rng = np.random.default_rng(2)
+    queries = rng.normal(0, 2, (n_streams, n_tokens, n_heads, size)).astype(np.float32)
+    keys, values = rng.normal(0, 1, (2, n_streams, n_cells, n_kv_heads, size)).astype(np.float16)
+    is_seen = np.arange(n_cells) <= depth + np.arange(n_tokens)[:, None]
+    is_seen = is_seen & (rng.random((n_streams, 1, n_cells)) < 0.9)
+    is_seen[..., 128:256] = False  # another request's cells
+    return queries, keys, values, np.where(is_seen, 0, -np.inf).astype(np.float16), size**-0.5
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 8, 16, 2, 128, 512, 380), (1, 16, 9, 3, 64, 256, 20), (2, 7, 4, 2, 128, 512, 300), (1, 1, 2, 2, 96, 300, 299)],
+)
+def test_attention_matches_numpy(device, shape):
+    queries, keys, values, mask, scale = case = attention_case(*shape)
+    keys, values = (part.astype(float).repeat(shape[2] // shape[3], axis=2) for part in (keys, values))
+    weights = np.exp(np.einsum("sthd,schd->sthc", queries, keys) * scale + mask[:, :, None])
+    expected = np.einsum("sthc,schd->sthd", weights / weights.sum(-1, keepdims=True), values)
+    np.testing.assert_allclose(device.run(ggml_graphs.attend, *case), expected, atol=2e-5)
+
+
+def test_attention_gives_each_token_the_bits_that_it_gets_alone(device):
+    """llama.cpp pads the cache to 256 cells, so a batch that crosses that line sees a longer one."""
+    queries, keys, values, mask, scale = attention_case(1, 8, 16, 2, 128, 768, 508)
+    together = device.run(ggml_graphs.attend, queries, keys, values, mask, scale)
+    for token in range(8):
+        own, cells = slice(token, token + 1), slice(512 if token < 4 else 768)
+        parts = (queries[:, own], keys[:, cells], values[:, cells], mask[:, own, cells])
+        assert (device.run(ggml_graphs.attend, *parts, scale) == together[:, own]).all()
+
+
+def exponential_noise(key, n_vocab):
+    """common/dspark-noise.h"""
+    x = key + np.uint64(0x9E3779B97F4A7C15) * np.arange(1, n_vocab + 1, dtype=np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
+    return -np.log1p(-((x >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+
+def reference_pick(scores, key, temperature, top_k, top_p, min_p):
+    if temperature > 0:
+        order = np.argsort(-scores)[: top_k or None]
+        weights = np.exp(scores[order] - scores.max())
+        kept = order[(weights.cumsum() - weights < top_p * weights.sum()) & (weights >= min_p)]
+        noisy = scores / temperature - np.log(exponential_noise(key, len(scores)))
+        scores = np.where(np.isin(np.arange(len(scores)), kept), noisy, -np.inf)
+    others = np.delete(scores, scores.argmax()) - scores.max()
+    return scores.argmax(), -np.log(np.exp(others[others > -12]).sum() + 1e-9)
+
+
+@pytest.mark.parametrize(("n_vocab", "n_rows"), [(320, 7), (130560, 3)])
+def test_the_markov_chain_matches_numpy(device, n_vocab, n_rows):
+    settings = [(0, 0, 1, 0), (1, 0, 0.95, 0), (1.5, 20, 0.9, 0), (2, 0, 1, 0.05), (0.7, 0, 1, 0)]
+    rng, width, rank, n_tokens = np.random.default_rng(3), 256, 64, len(settings) * n_rows
+    # As in a real model, a few tokens stand out of a flat tail.
+    logits = rng.normal(-30, 1, (n_tokens, n_vocab)).astype(np.float32)
+    for row in logits:
+        row[rng.choice(n_vocab, 60, replace=False)] = rng.normal(0, 1.5, 60)
+    logits[:, 7], logits[0, -1] = np.nan, 20
+    hidden, confidence = (rng.normal(size=shape).astype(np.float32) for shape in ((n_tokens, width), width + rank))
+    markov = [Q8_0.encode(rng.normal(0, 0.4, (n_vocab, rank)).astype(np.float32)) for _ in range(2)]
+    anchors = rng.integers(0, n_vocab, len(settings), np.int32)
+    keys = rng.integers(0, 2**64, n_tokens, np.uint64)
+    draws = np.array([(key, *settings[row // n_rows]) for row, key in enumerate(keys)], "u8,f4,i4,f4,f4")
+    draws = draws.view(np.int32).reshape(n_tokens, -1)
+
+    markov_in, markov_out = map(Q8_0.decode, markov)
+    expected = []
+    for row in range(n_tokens):
+        state = markov_in[expected[-1][0] if row % n_rows else anchors[row // n_rows]]
+        scores = np.nan_to_num(logits[row].astype(float), nan=-np.inf) + markov_out @ state
+        with np.errstate(over="ignore"):
+            picked = reference_pick(scores, keys[row], *settings[row // n_rows])
+        expected.append((*picked, confidence @ np.concatenate([hidden[row], state])))
+
+    picks = device.run(ggml_graphs.chain, logits, hidden, *markov, confidence, anchors, draws)
+    np.testing.assert_allclose(picks, expected, atol=0.02, rtol=0)
+    without = device.run(ggml_graphs.chain, logits, hidden, *markov, None, anchors, draws)
+    assert (without[:, :2] == picks[:, :2]).all()
+    assert not without[:, 2].any()
+
+
+def test_a_row_without_a_finite_logit_picks_no_token(device):
+    markov, zeros = Q8_0.encode(np.ones((320, 32), np.float32)), np.zeros((2, 6), np.int32)
+    logits, hidden = np.full((2, 320), np.nan, np.float32), np.zeros((2, 64), np.float32)
+    assert (device.run(ggml_graphs.chain, logits, hidden, markov, markov, None, zeros[0, :1], zeros)[:, 0] == -1).all()

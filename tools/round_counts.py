@@ -1,0 +1,71 @@
+"""Counts what a round costs on Vulkan besides arithmetic, for stock llama.cpp and for ours, on the twin. Linux only.
+
+    python tools/round_counts.py FOLDER [--layers N]
+
+The counts do not depend on speed, so lavapipe will do. Each is the difference between two replies, over their rounds.
+"""
+
+import argparse
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from twin import TARGET, VENDOR_RATES, write_twin
+
+from dspark.cli.console import REPORTER
+from dspark.cli.tables import table
+from dspark.runtime.arguments import RATES
+from dspark.runtime.backends import Backend
+from dspark.runtime.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.gpu import open_gpu
+from dspark.runtime.gpu_build import build_for_gpu
+from dspark.runtime.private import Start, our_server, private
+from dspark.runtime.stock import Setting, Stock
+
+COUNTERS = (
+    *("Submissions", "Waits", "Dispatches", "Graphs built", "Graph parts run"),
+    *("Uploads", "Bytes uploaded", "Downloads", "Bytes downloaded"),
+)
+REPLY_TOKENS = (48, 16, 48)
+"""The first only warms up."""
+
+
+def per_round(start: Start, totals: Path) -> list[float]:
+    totals.write_bytes(bytes(8 * len(COUNTERS)))
+    marks = []
+    with private(start) as server:
+        for tokens in REPLY_TOKENS:
+            body = {"prompt": [100], "n_predict": tokens, "temperature": 0, "seed": 1, "ignore_eos": True}
+            timings = server.client.call("/completion", body | {"cache_prompt": False})["timings"]
+            marks.append(
+                (tokens - timings["draft_n_accepted"], struct.unpack(f"{len(COUNTERS)}Q", totals.read_bytes()))
+            )
+    (_, warm), (few, short), (many, long) = marks
+    return [((c - b) - (b - a)) / (many - few) for a, b, c in zip(warm, short, long, strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="where the twin is kept")
+    parser.add_argument("--layers", type=int, default=TARGET.layers)
+    arguments = parser.parse_args()
+
+    gpu, rates = open_gpu(Backend.vulkan, True, REPORTER), (RATES, VENDOR_RATES)
+    files = write_twin(arguments.folder, True, arguments.layers)
+    stock = Stock(build_for_gpu(Backend.vulkan, True, REPORTER), *files, False, DEFAULT_CONTEXT, None, rates)
+    ours = Launch("twin", *write_twin(arguments.folder, False, arguments.layers), "7", extra=rates, gpu=gpu)
+    starts = (stock.server(Setting("draft-dspark", 7)), our_server(gpu.engine, ours))
+
+    with tempfile.TemporaryDirectory() as scratch:
+        library, totals = Path(scratch, "count_calls.so"), Path(scratch, "totals")
+        source = Path(__file__).with_name("count_calls.cpp")
+        subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
+        os.environ |= {"LD_PRELOAD": str(library), "COUNT_CALLS": str(totals)}
+        columns = [[f"{count:,.1f}" for count in per_round(start, totals)] for start in starts]
+    print(table([("Per round of 7 drafted tokens", "Stock", "Ours"), *zip(COUNTERS, *columns, strict=True)]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Writes a twin of MiniCPM5-2B and its draft: their shapes and types, with random weights and a made-up vocabulary.
+
+python tools/twin.py FOLDER [--layers N]
+"""
+
+import argparse
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from dspark.cli.console import REPORTER
+from dspark.convert.blocks import Bytes, Floats
+from dspark.convert.config import Config
+from dspark.convert.encodings import F32, Q4_0, Q8_0, W4, W6, Encoding
+from dspark.convert.transformer import Dimensions
+from dspark.convert.weights import Weights
+from dspark.convert.writer import PlannedTensor, write_gguf
+
+TARGET = Dimensions(42, 2048, 6144, 16, 2, 128, 130560, 131072, 1e-6, 5e6, Config(Path(), {}))
+DRAFT_LAYERS, RANK, MASK = 5, 256, 75982
+TAPS = (2, 11, 21, 31, 40)
+VENDOR_RATES = "0.88,0.78,0.70,0.63,0.56,0.51,0.46"
+DISTINCT_ROWS = 509
+
+
+class RandomWeights(Weights):
+    """A few rows over and over, which is quick to write. Each copy has an address of its own, so no cache gains."""
+
+    least_rows = 1 << 14
+
+    def __init__(self, name: str, shape: tuple[int, ...]) -> None:
+        self.name, self.shape = name, shape
+
+    def values(self, rows: slice) -> Floats:
+        if len(self.shape) == 1:
+            return np.ones((1, *self.shape), np.float32)
+        rng = np.random.default_rng([zlib.crc32(self.name.encode()), rows.start])
+        shape = (min(DISTINCT_ROWS, rows.stop - rows.start), self.shape[1])
+        return rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5)
+
+    def encode(self, rows: slice, encoding: Encoding) -> Bytes:
+        encoded = super().encode(rows, encoding)
+        return np.resize(encoded, (rows.stop - rows.start, encoded.shape[1]))
+
+
+def _tokenizer() -> dict[str, Any]:
+    """Printable ASCII, and then words, so that every reply has text."""
+    tokens = ["<s>", "</s>", "Ġ", "Ċ", *map(chr, range(33, 127)), "Ġw"]
+    tokens += [f"Ġw{number}" for number in range(TARGET.vocabulary - len(tokens))]
+    kinds = [gguf.TokenType.CONTROL.value] * 2 + [gguf.TokenType.NORMAL.value] * (len(tokens) - 2)
+    fields = {"model": "gpt2", "pre": "gpt-2", "bos_token_id": 0, "eos_token_id": 1, "merges": ["Ġ w"]}
+    return {f"tokenizer.ggml.{key}": value for key, value in (fields | {"tokens": tokens, "token_type": kinds}).items()}
+
+
+def _tensors(shapes: dict[str, tuple[int, ...]], usual: Encoding, others: dict[str, Encoding]) -> list[PlannedTensor]:
+    return [
+        PlannedTensor(f"{name}.weight", RandomWeights(name, shape), others.get(name, usual) if len(shape) > 1 else F32)
+        for name, shape in shapes.items()
+    ]
+
+
+def _layers(size: Dimensions, has_head_norms: bool) -> dict[str, tuple[int, ...]]:
+    parts = size.layer_tensors() | (size.head_norms() if has_head_norms else {})
+    return {f"blk.{layer}.{name}": shape for layer in range(size.layers) for name, shape in parts.values()}
+
+
+def write_twin(folder: Path, is_stock: bool, layers: int = TARGET.layers) -> tuple[Path, Path]:
+    """The target and the draft, in the types that dspark or llama.cpp's Q4_0 gives them. Files that exist are kept."""
+    folder.mkdir(parents=True, exist_ok=True)
+    size, draft_size = replace(TARGET, layers=layers), replace(TARGET, layers=min(layers, DRAFT_LAYERS))
+    usual, table = Q4_0 if is_stock else W4, (size.vocabulary, size.width)
+    target, draft = (folder / f"twin-{role}-{layers}-{usual.name}.gguf" for role in ("target", "draft"))
+
+    if not target.exists():
+        shapes = {"token_embd": table, "output": table, "output_norm": (size.width,)} | _layers(size, False)
+        # llama.cpp's Q4_0 has a Q6_K head, which the gguf package cannot write. Q4_0 is smaller, so stock only gains.
+        tensors = _tensors(shapes, usual, {} if is_stock else {"output": W6})
+        write_gguf(target, "llama", size.fields("llama") | _tokenizer(), tensors, f"Writing {target.name}", REPORTER)
+    if not draft.exists():
+        taps = sorted({max(1, tap * layers // TARGET.layers) for tap in TAPS})
+        markov = dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
+        shapes = {"fc": (size.width, size.width * len(taps)), "conf_proj": (1, size.width + RANK), **markov}
+        shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(draft_size, True)
+        shapes |= {} if is_stock else {"output": table}
+        tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
+        fields = draft_size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
+        fields |= _tokenizer() | {"tokenizer.ggml.mask_token_id": MASK}
+        write_gguf(draft, "dflash", fields, tensors, f"Writing {draft.name}", REPORTER)
+    return target, draft
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int, default=TARGET.layers)
+    arguments = parser.parse_args()
+    for stock in (False, True):
+        print(*write_twin(arguments.folder, stock, arguments.layers), sep="\n")
