@@ -119,14 +119,10 @@ void run_matvec(const launch & job, const Runner & runner, std::integer_sequence
     ((I == wanted ? runner.template run<matvec_kernel<I / MAX_COUNT, I % MAX_COUNT + 1>>() : void()), ...);
 }
 
-template <typename Runner, uint... I>
-void run_attend(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
-    ((I + 1 == job.count ? runner.template run<attend_kernel<I + 1>>() : void()), ...);
-}
-
-template <template <uint> class Kernel, typename Runner>
-void run_for_our_types(const launch & job, const Runner & runner) {
-    job.format == FORMAT_W4 ? runner.template run<Kernel<FORMAT_W4>>() : runner.template run<Kernel<FORMAT_W6>>();
+// Runs Kernel<FIRST + I> for the I that gives `wanted`.
+template <template <uint> class Kernel, uint FIRST, typename Runner, uint... I>
+void run_one_of(uint wanted, const Runner & runner, std::integer_sequence<uint, I...>) {
+    ((FIRST + I == wanted ? runner.template run<Kernel<FIRST + I>>() : void()), ...);
 }
 
 // Calls `runner.run<Kernel>()` with the class that the launch names.
@@ -137,11 +133,11 @@ template <typename Runner> void run_kernel(const launch & job, const Runner & ru
         case kernel::matvec:
             return run_matvec(job, runner, std::make_integer_sequence<uint, N_FORMATS * MAX_COUNT>());
         case kernel::matmul:
-            return run_for_our_types<matmul_kernel>(job, runner);
+            return run_one_of<matmul_kernel, FORMAT_W4>(job.format, runner, std::make_integer_sequence<uint, 2>());
         case kernel::rows:
-            return run_for_our_types<rows_kernel>(job, runner);
+            return run_one_of<rows_kernel, 0>(job.format, runner, std::make_integer_sequence<uint, N_FORMATS>());
         case kernel::attend:
-            return run_attend(job, runner, std::make_integer_sequence<uint, MAX_COUNT>());
+            return run_one_of<attend_kernel, 1>(job.count, runner, std::make_integer_sequence<uint, MAX_COUNT>());
         case kernel::merge:
             return runner.template run<merge_kernel>();
         case kernel::candidates:

@@ -111,8 +111,12 @@ plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limit
     return result;
 }
 
+// Stock types are taken where stock kernels cannot bind the matrix.
 bool takes_rows(const ggml_tensor * node, const limits & device) {
-    return is_our_type(node->src[0]) && is_matrix(node->src[0], device) && is_dense(node, GGML_TYPE_F32, device) &&
+    const ggml_tensor * weights = node->src[0];
+    const bool          is_needed =
+        is_our_type(weights) || (format_of(weights) < N_FORMATS && ggml_nbytes(weights) > device.range);
+    return is_needed && is_matrix(weights, device) && is_dense(node, GGML_TYPE_F32, device) &&
            (node->op == GGML_OP_CPY || is_dense(node->src[1], GGML_TYPE_I32, device));
 }
 

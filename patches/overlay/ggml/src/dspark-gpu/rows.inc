@@ -16,7 +16,7 @@ ARGUMENT(5, has_ids)
 FUNCTION uvec4 widened(uint codes, lane source) {
     uvec4 result;
     UNROLL for (uint i = 0; i < 4; ++i) {
-        result[i] = floatBitsToUint((float(codes >> 8 * i & 0xffu) - source.offset) * source.scale);
+        result[i] = floatBitsToUint((float(int(codes << (24 - 8 * i)) >> 24) - source.offset) * source.scale);
     }
     return result;
 }
