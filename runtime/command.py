@@ -78,8 +78,7 @@ def _engine_for(cpu_engine: Path, launches: Sequence[Launch]) -> Path:
 def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
     if launch.gpu:
         device = launch.gpu.device
-        # llama.cpp would keep the embedding on the CPU, and so split every step in two.
-        flags = {"device": device, "n-gpu-layers": "all", "override-tensor": f"token_embd={device}"}
+        flags = {"device": device, "n-gpu-layers": "all"}
         return flags | ({"spec-draft-device": device, "spec-draft-ngl": "all"} if launch.draft else {})
     if any(has_module(engine, backend) for backend in GPU_BACKENDS):
         return {"device": "none"} | ({"spec-draft-device": "none"} if launch.draft else {})

@@ -51,7 +51,7 @@ def _ask_driver(backend: Backend) -> list[tuple[str, int, str]]:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS, check=True
         )
-        return json.loads(result.stdout.splitlines()[-1]) or []
+        return list(json.loads(result.stdout.partition(probe.MARK.encode())[2].splitlines()[0]))
     except (subprocess.SubprocessError, ValueError, IndexError) as error:
         how = "did not answer" if isinstance(error, subprocess.TimeoutExpired) else "crashed"
         raise DsparkError(

@@ -13,6 +13,8 @@ Found = Iterator[tuple[str, int, str]]
 """Each device's name, memory in bytes and kind."""
 
 DISCRETE, INTEGRATED, SOFTWARE = "discrete", "integrated", "software"
+MARK = "dspark devices: "
+"""Starts the answer, as a driver may print too."""
 LIBRARIES = {
     "vulkan": ("libvulkan.so.1", "vulkan-1.dll", "libvulkan.1.dylib"),
     "cuda": ("libcuda.so.1", "nvcuda.dll"),
@@ -76,4 +78,4 @@ def _devices(backend: str, library: ctypes.CDLL) -> Found:
 
 if __name__ == "__main__":
     driver = load(sys.argv[1])
-    print("\n" + json.dumps(list(_devices(sys.argv[1], driver)) if driver else None))  # a driver may print too
+    print(MARK + json.dumps(list(_devices(sys.argv[1], driver)) if driver else []))

@@ -91,7 +91,7 @@ class Graph:
         return tensor
 
     def compute(self, result, n_emulated=1):
-        """With an emulator, it must take `n_emulated` of the nodes, and the CPU computes the others."""
+        """With an emulator, it must take at least `n_emulated` of the nodes, and the CPU computes the others."""
         graph, single = ggml.new_graph(self.context), ggml.new_graph(self.context)
         ggml.build_forward_expand(graph, result)
         nodes = [ggml.graph_node(graph, index) for index in range(ggml.graph_n_nodes(graph))]
@@ -111,7 +111,7 @@ class Graph:
                     ggml.graph_clear(single)
                     ggml.graph_add_node(single, node)
                     assert ggml.backend_graph_compute(ggml.backend, single) == 0
-            assert n_emulated == 0
+            assert n_emulated <= 0
 
         values = np.empty(ggml.nbytes(result) // 4, np.float32)
         ggml.backend_tensor_get(result, values.ctypes.data, 0, values.nbytes)

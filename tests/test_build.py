@@ -12,16 +12,22 @@ from pathlib import Path
 import pytest
 from harness import DSPARK, dspark, refusal, wait_for
 
-from dspark.runtime import compiling, meanwhile, paths
+from dspark.cli import storage
+from dspark.runtime import compiling, gpu_tools, meanwhile, paths
+from dspark.runtime.backends import Backend, has_module
 from dspark.runtime.build import QUANTIZE, build, engine_folder, work_folder
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.gpu_build import build_for_gpu, gpu_work_folder
 from dspark.runtime.progress import SILENT
 from dspark.runtime.source import overlay_files, patch_series, patch_source
 
 PROJECT = {
     "CMakeLists.txt": "cmake_minimum_required(VERSION 3.20)\nproject(small C)\n"
     "set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)\n"
-    "add_executable(llama-server main.c other.c)\nadd_executable(llama-quantize main.c)\n",
+    "add_executable(llama-server main.c other.c)\nadd_executable(llama-quantize main.c)\n"
+    "set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)\nadd_library(ggml-vulkan MODULE module.c)\n"
+    "add_library(ggml-base MODULE module.c)\nadd_dependencies(llama-server ggml-base)\n",
+    "module.c": "int module;\n",
     "other.c": "int other;\n",
     "main.c": "int main(void) {\n    return 0;\n}\n",
     "LICENSE": "MIT",
@@ -106,7 +112,7 @@ def compiled():
 def test_an_upgrade_compiles_only_what_changed(patch):
     patch.write_text(PATCH % (0, 3))
     build()
-    assert compiled() == ["llama-server.dir/main.c.o", "llama-server.dir/other.c.o"]
+    assert compiled() == ["ggml-base.dir/module.c.o", "llama-server.dir/main.c.o", "llama-server.dir/other.c.o"]
     patch.write_text(PATCH % (0, 4))
     assert exit_code(build()) == 4
     assert compiled() == ["llama-server.dir/main.c.o"]
@@ -165,8 +171,32 @@ def test_a_platform_wheels_engine_needs_no_build(archive, tmp_path, monkeypatch)
     assert build(tools=[QUANTIZE]) == tmp_path != build(stock=True)
 
 
-def test_a_backend_that_is_not_there():
-    assert "no vulkan backend" in refusal("build", "--backend", "vulkan")
+@pytest.fixture
+def no_tools_needed(patch, monkeypatch):
+    monkeypatch.setattr(gpu_tools, "tools_for", lambda backend: [])
+
+
+def test_a_gpus_engine_is_the_cpus_with_one_more_library(archive, no_tools_needed):
+    on_cpu, on_gpu = build(), build_for_gpu(Backend.vulkan)
+    assert set(os.listdir(on_gpu)) == {*os.listdir(on_cpu), "libggml-vulkan.so"}
+    assert not has_module(on_cpu, Backend.vulkan)
+    assert "main.c" not in gpu_work_folder(Backend.vulkan).with_suffix(".log").read_text()
+    storage.clean(yes=True)
+    assert exit_code(on_gpu) == 0
+
+
+def test_auto_does_not_compile_a_failed_backend_at_every_start(archive, no_tools_needed):
+    for retries, message in (
+        (False, "did not compile.\n"),
+        (False, "when it was last tried"),
+        (True, "did not compile.\n"),
+    ):
+        with pytest.raises(DsparkError, match=message):
+            build_for_gpu(Backend.cuda, retries=retries)  # the project has no such target
+
+
+def test_a_backend_of_another_system(archive):
+    assert "only on macOS" in refusal("build", "--backend", "metal")
 
 
 def test_the_overlay_replaces_no_upstream_file(upstream):

@@ -113,13 +113,14 @@ def test_rows_are_exact(device, kind, width):
     assert (device.run(ggml_graphs.look_up, kind, rows, ids) == expected[ids]).all()
 
 
-def test_a_head_that_is_too_large_for_one_buffer(device, cpu):
-    """MiniCPM5's is 207 MB, and Vulkan promises to bind only 128 MiB."""
+@pytest.mark.parametrize("kind", ["w6", "q8_0"])
+def test_a_matrix_that_is_too_large_for_one_buffer(device, cpu, kind):
+    """MiniCPM5's head is 207 MB and its embedding 284 MB, and Vulkan promises to bind only 128 MiB."""
     n_rows = 5301 if device.variant == "emulated" else 130560
-    rows = np.resize(random_rows("w6", 997, 2048), (n_rows, BY_NAME["w6"].row_bytes(2048)))
+    rows = np.resize(random_rows(kind, 997, 2048), (n_rows, BY_NAME[kind].row_bytes(2048)))
     inputs, ids = random_inputs(2, 2048), np.arange(n_rows - 1, 0, -n_rows // 9, dtype=np.int32)
-    assert_close(device.run(ggml_graphs.product, "w6", rows, inputs), cpu(ggml_graphs.product, "w6", rows, inputs))
-    assert (device.run(ggml_graphs.look_up, "w6", rows, ids) == BY_NAME["w6"].decode(rows[ids])).all()
+    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), cpu(ggml_graphs.product, kind, rows, inputs))
+    assert (device.run(ggml_graphs.look_up, kind, rows, ids) == BY_NAME[kind].decode(rows[ids])).all()
 
 
 def test_the_variant_is_the_one_that_ran(device):

@@ -14,7 +14,8 @@ from typing import Any
 
 import psutil
 
-from dspark.cli.options import Backend, RunOptions
+from dspark.cli.options import RunOptions
+from dspark.runtime.backends import Backend
 from dspark.runtime.build import build
 from dspark.runtime.client import Client
 from dspark.runtime.command import DEFAULT_CONTEXT, server_command
