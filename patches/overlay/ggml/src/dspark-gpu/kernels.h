@@ -133,7 +133,7 @@ template <typename Runner> void run_kernel(const launch & job, const Runner & ru
         case kernel::matvec:
             return run_matvec(job, runner, std::make_integer_sequence<uint, N_FORMATS * MAX_COUNT>());
         case kernel::matmul:
-            return run_one_of<matmul_kernel, FORMAT_W4>(job.format, runner, std::make_integer_sequence<uint, 2>());
+            return run_one_of<matmul_kernel, 0>(job.format, runner, std::make_integer_sequence<uint, N_FORMATS>());
         case kernel::rows:
             return run_one_of<rows_kernel, 0>(job.format, runner, std::make_integer_sequence<uint, N_FORMATS>());
         case kernel::attend:
@@ -152,7 +152,7 @@ inline bindings bindings_of(const launch & job, void * scratch) {
     bindings result = {};
     for (size_t i = 0; i < job.buffers.size(); ++i) {
         const region & part = job.buffers[i];
-        result.buffers[i]   = part.tensor ? static_cast<char *>(part.tensor->data) + part.offset : scratch;
+        result.buffers[i]   = static_cast<char *>(part.tensor ? part.tensor->data : scratch) + part.offset;
     }
     for (uint i = 0; i < MAX_ARGUMENTS; ++i) {
         result.arguments[i] = job.arguments[i];

@@ -19,6 +19,14 @@ uint groups(int64_t items, uint per_group) {
     return (items + per_group - 1) / per_group;
 }
 
+launch launch_of(kernel name, uint x, uint y = 1, uint z = 1) {
+    return {
+        name, /*format =*/0, /*count =*/1, { x, y, z },
+           {},
+           {}
+    };
+}
+
 region whole(const ggml_tensor * tensor) {
     return { tensor, 0, ggml_nbytes(tensor) };
 }
@@ -44,8 +52,9 @@ uint format_of(const ggml_tensor * weights) {
     }
 }
 
-bool is_our_type(const ggml_tensor * weights) {
-    return format_of(weights) <= FORMAT_W6;
+// Stock kernels bind a matrix whole.
+bool has_no_stock_kernel(const ggml_tensor * weights, const limits & device) {
+    return format_of(weights) <= FORMAT_W6 || (format_of(weights) < N_FORMATS && ggml_nbytes(weights) > device.range);
 }
 
 bool can_bind(std::initializer_list<const ggml_tensor *> tensors, const limits & device) {
@@ -72,70 +81,78 @@ template <typename Add> void for_slabs(const ggml_tensor * weights, const limits
     }
 }
 
-// Stock types are taken for small batches alone, where stock kernels would round differently for each size.
+// How many tokens' outputs one binding holds. llama.cpp asks for 512 tokens' logits before it gives a device the head.
+int64_t tokens_per_part(const ggml_tensor * node, const limits & device) {
+    return ggml_nbytes(node) <= device.range ? ggml_nrows(node) :
+                                               device.range / node->nb[1] / MATMUL_TILE * MATMUL_TILE;
+}
+
+// Stock types are taken for small batches, where stock kernels would round differently for each size.
 bool takes_product(const ggml_tensor * node, const limits & device) {
     const ggml_tensor *weights = node->src[0], *values = node->src[1];
-    const int64_t      most = is_our_type(weights) ? MAX_GROUPS : SMALL_BATCH;
+    const int64_t      most = has_no_stock_kernel(weights, device) ? MAX_GROUPS : SMALL_BATCH;
     return format_of(weights) < N_FORMATS && is_matrix(weights, device) && ggml_nrows(values) <= most &&
-           is_dense(values, GGML_TYPE_F32, device) && is_dense(node, GGML_TYPE_F32, device);
+           (ggml_nrows(values) <= SMALL_BATCH || weights->ne[0] % (MATMUL_DEPTH * LANE_VALUES) == 0) &&
+           is_dense(values, GGML_TYPE_F32, device) && ggml_is_contiguous(node) &&
+           (ggml_is_empty(node) || tokens_per_part(node, device) > 0);
 }
 
 plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limits & device) {
     const ggml_tensor *weights = node->src[0], *values = node->src[1];
-    const uint         n_lanes  = weights->ne[0] / LANE_VALUES;
-    const uint         n_tokens = ggml_nrows(values);
-    const bool         is_small = n_tokens <= SMALL_BATCH;
-    const uint         count    = is_small ? groups(n_tokens, groups(n_tokens, MAX_COUNT)) : 1;
+    const int64_t      n_tokens    = ggml_nrows(values);
+    const uint         n_lanes     = weights->ne[0] / LANE_VALUES;
+    const size_t       token_bytes = n_lanes * LANE_VECTORS * 16;
+
+    const bool   is_small     = n_tokens <= SMALL_BATCH;
+    const kernel name         = is_small ? kernel::matvec : kernel::matmul;
+    const uint   count        = is_small ? groups(n_tokens, groups(n_tokens, MAX_COUNT)) : 1;
+    const uint   group_tokens = is_small ? count : MATMUL_TILE;
+    const uint   group_rows   = is_small ? MATVEC_ROWS : MATMUL_TILE;
 
     plan result;
-    result.scratch_bytes = size_t(n_tokens) * n_lanes * LANE_VECTORS * 16;
-    result.first         = {
-        kernel::quantize, 0, 1, { groups(n_lanes, LANE_THREADS), n_tokens, 1 },
-           { whole(values), {} },
-           words(n_lanes)
-    };
+    result.scratch_bytes   = n_tokens * token_bytes;
+    result.first           = launch_of(kernel::quantize, groups(n_lanes, LANE_THREADS), n_tokens);
+    result.first.buffers   = { whole(values), {} };
+    result.first.arguments = words(n_lanes);
 
-    const region outputs  = whole(sum ? sum : node);
-    const region residual = sum ? whole(sum->src[sum->src[0] == node]) : outputs;
-    for_slabs(weights, device, [&](region slab, int64_t first_row, int64_t n_rows) {
-        result.rest.push_back({
-            is_small ? kernel::matvec : kernel::matmul,
-            format_of(weights),
-            count,
-            { groups(n_tokens, is_small ? count : MATMUL_TILE), groups(n_rows, is_small ? MATVEC_ROWS : MATMUL_TILE),
-              1 },
-            { slab, {}, outputs, residual },
-            words(n_lanes, n_rows, n_tokens, weights->nb[1] / 2, first_row, node->ne[0], sum != nullptr),
+    for (int64_t first = 0; first < n_tokens; first += tokens_per_part(node, device)) {
+        const int64_t n_own    = std::min(n_tokens - first, tokens_per_part(node, device));
+        const region  inputs   = { nullptr, first * token_bytes };
+        const region  outputs  = { sum ? sum : node, first * node->nb[1], n_own * node->nb[1] };
+        const region  residual = sum ? whole(sum->src[sum->src[0] == node]) : outputs;
+
+        for_slabs(weights, device, [&](region slab, int64_t first_row, int64_t n_rows) {
+            launch & job =
+                result.rest.emplace_back(launch_of(name, groups(n_own, group_tokens), groups(n_rows, group_rows)));
+            job.format    = format_of(weights);
+            job.count     = count;
+            job.buffers   = { slab, inputs, outputs, residual };
+            job.arguments = words(n_lanes, n_rows, n_own, weights->nb[1] / 2, first_row, node->ne[0], sum != nullptr);
         });
-    });
+    }
     return result;
 }
 
-// Stock types are taken where stock kernels cannot bind the matrix.
 bool takes_rows(const ggml_tensor * node, const limits & device) {
-    const ggml_tensor * weights = node->src[0];
-    const bool          is_needed =
-        is_our_type(weights) || (format_of(weights) < N_FORMATS && ggml_nbytes(weights) > device.range);
-    return is_needed && is_matrix(weights, device) && is_dense(node, GGML_TYPE_F32, device) &&
+    return has_no_stock_kernel(node->src[0], device) && is_matrix(node->src[0], device) &&
+           is_dense(node, GGML_TYPE_F32, device) &&
            (node->op == GGML_OP_CPY || is_dense(node->src[1], GGML_TYPE_I32, device));
 }
 
 plan plan_rows(const ggml_tensor * node, const limits & device) {
-    const ggml_tensor * weights  = node->src[0];
-    const bool          has_ids  = node->op == GGML_OP_GET_ROWS;
-    const uint          n_groups = groups(ggml_nelements(node) / LANE_VALUES, LANE_THREADS);
+    const ggml_tensor * weights   = node->src[0];
+    const bool          has_ids   = node->op == GGML_OP_GET_ROWS;
+    const uint          n_lanes   = weights->ne[0] / LANE_VALUES;
+    const uint          n_outputs = ggml_nelements(node) / weights->ne[0];
+    const uint          n_groups  = groups(int64_t(n_outputs) * n_lanes, LANE_THREADS);
 
     plan result;
     for_slabs(weights, device, [&](region slab, int64_t first_row, int64_t n_rows) {
-        result.rest.push_back({
-            kernel::rows,
-            format_of(weights),
-            1,
-            { std::min(n_groups, MAX_GROUPS), groups(n_groups, MAX_GROUPS), 1 },
-            { slab, has_ids ? whole(node->src[1]) : slab, whole(node) },
-            words(weights->ne[0] / LANE_VALUES, n_rows, ggml_nelements(node) / weights->ne[0], weights->nb[1] / 2,
-                  first_row, has_ids),
-        });
+        launch & job = result.rest.emplace_back(
+            launch_of(kernel::rows, std::min(n_groups, MAX_GROUPS), groups(n_groups, MAX_GROUPS)));
+        job.format    = format_of(weights);
+        job.buffers   = { slab, has_ids ? whole(node->src[1]) : slab, whole(node) };
+        job.arguments = words(n_lanes, n_rows, n_outputs, weights->nb[1] / 2, first_row, has_ids);
     });
     return result;
 }
@@ -169,26 +186,17 @@ plan plan_attention(const ggml_tensor * node) {
     const uint         n_shared = k->ne[2];
     const uint         n_spans  = groups(k->ne[1], SPAN_KEYS);
 
-    // the scale goes as its bits
-    const auto arguments =
-        words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], node->op_params[0], q->nb[1] / 4, q->nb[2] / 4,
-              q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2, mask->nb[1] / 2, mask->nb[3] / 2);
-    plan result;
-    result.scratch_bytes = partial_bytes(node);
-    result.first         = {
-        kernel::attend,
-        0,
-        n_heads / n_shared,
-        { n_tokens, n_shared, n_spans },
-        { whole(q), whole(k), whole(v), whole(mask), {} },
-        arguments
-    };
-    result.rest.push_back({
-        kernel::merge, 0, 1, { n_tokens, n_heads, 1 },
-           { {}, whole(node) },
-           arguments
-    });
-    return result;
+    launch attend  = launch_of(kernel::attend, n_tokens, n_shared, n_spans);
+    attend.count   = n_heads / n_shared;
+    attend.buffers = { whole(q), whole(k), whole(v), whole(mask), {} };
+    attend.arguments =
+        words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0], q->nb[1] / 4,
+              q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2, mask->nb[1] / 2, mask->nb[3] / 2);
+
+    launch merge    = launch_of(kernel::merge, n_tokens, n_heads);
+    merge.buffers   = { {}, whole(node) };
+    merge.arguments = attend.arguments;
+    return { partial_bytes(node), attend, { merge } };
 }
 
 plan plan_chain(const ggml_tensor * node) {
@@ -196,26 +204,14 @@ plan plan_chain(const ggml_tensor * node) {
     const ggml_tensor *    logits = node->src[0];
     const uint             n_seqs = logits->ne[1] / link.n_rows;
 
-    launch only = {
-        kernel::candidates, 0, 1, { link.n_rows, n_seqs, 1 },
-           {},
-           words(logits->ne[0], link.n_rows, n_seqs)
-    };
-    if (link.kind == GGML_DSPARK_PICK) {
-        only = {
-            kernel::pick,
-            0,
-            1,
-            { n_seqs, 1, 1 },
-            {},
-            words(logits->ne[0], link.n_rows, n_seqs, link.row, node->ne[0], link.rank, link.has_confidence)
-        };
-    }
+    launch job    = link.kind == GGML_DSPARK_PICK ? launch_of(kernel::pick, n_seqs) :
+                                                    launch_of(kernel::candidates, link.n_rows, n_seqs);
+    job.arguments = words(logits->ne[0], link.n_rows, n_seqs, link.row, node->ne[0], link.rank, link.has_confidence);
     for (int i = 0; node->src[i]; ++i) {
-        only.buffers.push_back(whole(node->src[i]));
+        job.buffers.push_back(whole(node->src[i]));
     }
-    only.buffers.push_back(whole(node));
-    return { 0, {}, { only } };
+    job.buffers.push_back(whole(node));
+    return { 0, {}, { job } };
 }
 
 }  // namespace

@@ -3,9 +3,8 @@
 
 CONSTANT uint SIDE  = 16;  // threads along each edge of a tile
 CONSTANT uint SHARE = MATMUL_TILE / SIDE;
-CONSTANT uint DEPTH = 2;  // lanes per row and token at a time, which gives each thread one to load
 
-WORKGROUP(SIDE * SIDE, uvec4, 2 * DEPTH * MATMUL_TILE * LANE_VECTORS)
+WORKGROUP(SIDE * SIDE, uvec4, 2 * MATMUL_DEPTH * MATMUL_TILE * LANE_VECTORS)
 
 // Rows come first, then tokens.
 FUNCTION uint place_of(uint depth, uint line) {
@@ -13,8 +12,8 @@ FUNCTION uint place_of(uint depth, uint line) {
 }
 
 FUNCTION void stage(uint start) {
-    const uint line  = thread / DEPTH;
-    const uint depth = thread % DEPTH;
+    const uint line  = thread / MATMUL_DEPTH;
+    const uint depth = thread % MATMUL_DEPTH;
 
     lane loaded;
     if (line < MATMUL_TILE) {
@@ -37,10 +36,10 @@ FUNCTION void run() {
     UNROLL for (uint i = 0; i < SHARE * SHARE; ++i) {
         sums[i / SHARE][i % SHARE] = 0.0f;
     }
-    for (uint start = 0; start < n_lanes; start += DEPTH) {
+    for (uint start = 0; start < n_lanes; start += MATMUL_DEPTH) {
         stage(start);
         barrier();
-        for (uint depth = 0; depth < DEPTH; ++depth) {
+        for (uint depth = 0; depth < MATMUL_DEPTH; ++depth) {
             lane rows[SHARE];
             UNROLL for (uint row = 0; row < SHARE; ++row) {
                 rows[row] = staged(depth, row * SIDE + thread % SIDE);

@@ -18,8 +18,9 @@ CONSTANT uint LANE_VALUES  = 32;
 CONSTANT uint LANE_VECTORS = 3;   // a rounded input: two of codes, and one for its scale and sum
 CONSTANT uint LANE_THREADS = 64;  // in a workgroup that gives each thread one lane
 
-CONSTANT uint MATVEC_ROWS = 8;
-CONSTANT uint MATMUL_TILE = 64;  // rows, and tokens
+CONSTANT uint MATVEC_ROWS  = 8;
+CONSTANT uint MATMUL_TILE  = 64;  // rows, and tokens
+CONSTANT uint MATMUL_DEPTH = 2;   // lanes of each at a time, which gives every thread one to load
 
 CONSTANT uint SPAN_KEYS      = 128;  // also the largest head
 CONSTANT uint PARTIAL_VALUES = 2;    // where they start in what a span gives, see partial.inc

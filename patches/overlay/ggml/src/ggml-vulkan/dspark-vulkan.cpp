@@ -70,7 +70,7 @@ void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job)
             const vk_subbuffer whole = ggml_vk_tensor_subbuffer(ctx, part.tensor);
             buffers[i]               = { whole.buffer, whole.offset + part.offset, part.size };
         } else {
-            buffers[i] = ggml_vk_subbuffer(ctx, ctx->prealloc_y);
+            buffers[i] = ggml_vk_subbuffer(ctx, ctx->prealloc_y, part.offset);
         }
     }
     vk_pipeline pipeline = pipeline_of(ctx->device, job);
