@@ -52,9 +52,11 @@ uint format_of(const ggml_tensor * weights) {
     }
 }
 
-// Stock kernels bind a matrix whole.
-bool has_no_stock_kernel(const ggml_tensor * weights, const limits & device) {
-    return format_of(weights) <= FORMAT_W6 || (format_of(weights) < N_FORMATS && ggml_nbytes(weights) > device.range);
+// Stock kernels bind each tensor whole.
+bool has_no_stock_kernel(const ggml_tensor * node, const limits & device) {
+    const uint format = format_of(node->src[0]);
+    return format <= FORMAT_W6 ||
+           (format < N_FORMATS && std::max(ggml_nbytes(node->src[0]), ggml_nbytes(node)) > device.range);
 }
 
 bool can_bind(std::initializer_list<const ggml_tensor *> tensors, const limits & device) {
@@ -90,7 +92,7 @@ int64_t tokens_per_part(const ggml_tensor * node, const limits & device) {
 // Stock types are taken for small batches, where stock kernels would round differently for each size.
 bool takes_product(const ggml_tensor * node, const limits & device) {
     const ggml_tensor *weights = node->src[0], *values = node->src[1];
-    const int64_t      most = has_no_stock_kernel(weights, device) ? MAX_GROUPS : SMALL_BATCH;
+    const int64_t      most = has_no_stock_kernel(node, device) ? MAX_GROUPS : SMALL_BATCH;
     return format_of(weights) < N_FORMATS && is_matrix(weights, device) && ggml_nrows(values) <= most &&
            (ggml_nrows(values) <= SMALL_BATCH || weights->ne[0] % (MATMUL_DEPTH * LANE_VALUES) == 0) &&
            is_dense(values, GGML_TYPE_F32, device) && ggml_is_contiguous(node) &&
@@ -134,7 +136,7 @@ plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limit
 }
 
 bool takes_rows(const ggml_tensor * node, const limits & device) {
-    return has_no_stock_kernel(node->src[0], device) && is_matrix(node->src[0], device) &&
+    return has_no_stock_kernel(node, device) && is_matrix(node->src[0], device) &&
            is_dense(node, GGML_TYPE_F32, device) &&
            (node->op == GGML_OP_CPY || is_dense(node->src[1], GGML_TYPE_I32, device));
 }
