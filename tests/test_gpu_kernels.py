@@ -123,6 +123,17 @@ def test_a_matrix_that_is_too_large_for_one_buffer(device, cpu, kind):
     assert (device.run(ggml_graphs.look_up, kind, rows, ids) == BY_NAME[kind].decode(rows[ids])).all()
 
 
+@pytest.mark.parametrize("kind", ["w6", "q8_0"])
+def test_logits_that_are_too_large_for_one_buffer(device, cpu, kind):
+    """llama.cpp leaves the head on the CPU unless the device would take 512 tokens of it at once."""
+    n_rows, n_tokens = (15501, 70) if device.variant == "emulated" else (500001, 70)
+    rows, inputs = (
+        np.resize(random_rows(kind, 997, 256), (n_rows, BY_NAME[kind].row_bytes(256))),
+        random_inputs(n_tokens, 256),
+    )
+    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), cpu(ggml_graphs.product, kind, rows, inputs))
+
+
 def test_the_variant_is_the_one_that_ran(device):
     for n_tokens in (1, 64):
         device.run(ggml_graphs.product, "w4", random_rows("w4", 4, 256), random_inputs(n_tokens, 256))

@@ -1,6 +1,7 @@
 """A W4 model and its draft with every layer on a GPU."""
 
 import re
+import runpy
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -34,11 +35,23 @@ def plain(serve, small, gpu):
         yield server
 
 
-def test_nothing_is_left_on_the_cpu(drafting, gpu):
-    sizes = re.findall(r"(\S+) +(?:model|KV) buffer size = +([\d.]+)", drafting.log)
+def assert_all_on_device(server, gpu):
+    sizes = re.findall(r"(\S+) +(?:model|KV) buffer size = +([\d.]+)", server.log)
     assert [place for place, size in sizes if float(size)] == [gpu.device] * 4
-    splits = re.findall(r"splits = ([\d /]+),", drafting.log)
+    splits = re.findall(r"splits = ([\d /]+),", server.log)
     assert set(" / ".join(splits).split(" / ")) == {"1"}
+
+
+def test_nothing_is_left_on_the_cpu(drafting, gpu):
+    assert_all_on_device(drafting, gpu)
+
+
+def test_nothing_is_left_on_the_cpu_at_the_real_size(serve, gpu, tmp_path):
+    """One layer of the twin, whose head and embedding are more than lavapipe can bind."""
+    twin = runpy.run_path(str(ROOT / "tools/twin.py"))["write_twin"](tmp_path, is_stock=False, layers=1)
+    with serve(*twin, "--verbose", draft_length="2", context=512, gpu=gpu) as server:
+        assert server.complete([100], 5, ignore_eos=True)["timings"]["draft_n"] > 0
+        assert_all_on_device(server, gpu)
 
 
 @pytest.mark.parametrize("length", [1, 8, 9, 64, len(PROMPT)])

@@ -7,7 +7,7 @@ import pytest
 from gpu_fixtures import TOOLS, hip_compiler
 from harness import ROOT
 
-KERNELS = {"quantize": 1, "matvec": 40, "matmul": 2, "rows": 5, "attend": 8, "merge": 1, "candidates": 1, "pick": 1}
+KERNELS = {"quantize": 1, "matvec": 40, "matmul": 5, "rows": 5, "attend": 8, "merge": 1, "candidates": 1, "pick": 1}
 
 
 @pytest.mark.parametrize("target", ["gfx1103", "gfx1150", "gfx1151", "gfx1201"])

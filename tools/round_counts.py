@@ -28,21 +28,22 @@ COUNTERS = (
     *("Submissions", "Waits", "Dispatches", "Graphs built", "Graph parts run"),
     *("Uploads", "Bytes uploaded", "Downloads", "Bytes downloaded"),
 )
-REPLY_TOKENS = (48, 16, 48)
-"""The first only warms up."""
+VOCABULARY = 32640
+"""A quarter of the real one. Lavapipe cannot bind a larger head for stock, which would leave it on the CPU."""
+REPLY_TOKENS = (16, 56)
 
 
 def per_round(start: Start, totals: Path) -> list[float]:
     totals.write_bytes(bytes(8 * len(COUNTERS)))
     marks = []
     with private(start) as server:
-        for tokens in REPLY_TOKENS:
+        for tokens in (*REPLY_TOKENS, *REPLY_TOKENS):  # the first two only warm up
             body = {"prompt": [100], "n_predict": tokens, "temperature": 0, "seed": 1, "ignore_eos": True}
             timings = server.client.call("/completion", body | {"cache_prompt": False})["timings"]
             marks.append(
                 (tokens - timings["draft_n_accepted"], struct.unpack(f"{len(COUNTERS)}Q", totals.read_bytes()))
             )
-    (_, warm), (few, short), (many, long) = marks
+    _, (_, warm), (few, short), (many, long) = marks
     return [((c - b) - (b - a)) / (many - few) for a, b, c in zip(warm, short, long, strict=True)]
 
 
@@ -53,9 +54,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     gpu, rates = open_gpu(Backend.vulkan, True, REPORTER), (RATES, VENDOR_RATES)
-    files = write_twin(arguments.folder, True, arguments.layers)
-    stock = Stock(build_for_gpu(Backend.vulkan, True, REPORTER), *files, False, DEFAULT_CONTEXT, None, rates)
-    ours = Launch("twin", *write_twin(arguments.folder, False, arguments.layers), "7", extra=rates, gpu=gpu)
+    files = write_twin(arguments.folder, True, arguments.layers, VOCABULARY)
+    stock = Stock(
+        build_for_gpu(Backend.vulkan, True, REPORTER),
+        *files,
+        False,
+        DEFAULT_CONTEXT,
+        None,
+        (*rates, "--device", gpu.device),
+    )
+    ours = Launch("twin", *write_twin(arguments.folder, False, arguments.layers, VOCABULARY), "7", extra=rates, gpu=gpu)
     starts = (stock.server(Setting("draft-dspark", 7)), our_server(gpu.engine, ours))
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -47,10 +47,10 @@ class RandomWeights(Weights):
         return np.resize(encoded, (rows.stop - rows.start, encoded.shape[1]))
 
 
-def _tokenizer() -> dict[str, Any]:
+def _tokenizer(size: Dimensions) -> dict[str, Any]:
     """Printable ASCII, and then words, so that every reply has text."""
     tokens = ["<s>", "</s>", "Ġ", "Ċ", *map(chr, range(33, 127)), "Ġw"]
-    tokens += [f"Ġw{number}" for number in range(TARGET.vocabulary - len(tokens))]
+    tokens += [f"Ġw{number}" for number in range(size.vocabulary - len(tokens))]
     kinds = [gguf.TokenType.CONTROL.value] * 2 + [gguf.TokenType.NORMAL.value] * (len(tokens) - 2)
     fields = {"model": "gpt2", "pre": "gpt-2", "bos_token_id": 0, "eos_token_id": 1, "merges": ["Ġ w"]}
     return {f"tokenizer.ggml.{key}": value for key, value in (fields | {"tokens": tokens, "token_type": kinds}).items()}
@@ -68,18 +68,21 @@ def _layers(size: Dimensions, has_head_norms: bool) -> dict[str, tuple[int, ...]
     return {f"blk.{layer}.{name}": shape for layer in range(size.layers) for name, shape in parts.values()}
 
 
-def write_twin(folder: Path, is_stock: bool, layers: int = TARGET.layers) -> tuple[Path, Path]:
+def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARGET.vocabulary) -> tuple[Path, Path]:
     """The target and the draft, in the types that dspark or llama.cpp's Q4_0 gives them. Files that exist are kept."""
     folder.mkdir(parents=True, exist_ok=True)
-    size, draft_size = replace(TARGET, layers=layers), replace(TARGET, layers=min(layers, DRAFT_LAYERS))
+    size = replace(TARGET, layers=layers, vocabulary=vocabulary)
+    draft_size = replace(size, layers=min(layers, DRAFT_LAYERS))
     usual, table = Q4_0 if is_stock else W4, (size.vocabulary, size.width)
-    target, draft = (folder / f"twin-{role}-{layers}-{usual.name}.gguf" for role in ("target", "draft"))
+    target, draft = (folder / f"twin-{role}-{layers}-{vocabulary}-{usual.name}.gguf" for role in ("target", "draft"))
 
     if not target.exists():
         shapes = {"token_embd": table, "output": table, "output_norm": (size.width,)} | _layers(size, False)
         # llama.cpp's Q4_0 has a Q6_K head, which the gguf package cannot write. Q4_0 is smaller, so stock only gains.
-        tensors = _tensors(shapes, usual, {} if is_stock else {"output": W6})
-        write_gguf(target, "llama", size.fields("llama") | _tokenizer(), tensors, f"Writing {target.name}", REPORTER)
+        tensors = _tensors(shapes, usual, {} if is_stock else {"output": W6, "token_embd": Q8_0})
+        write_gguf(
+            target, "llama", size.fields("llama") | _tokenizer(size), tensors, f"Writing {target.name}", REPORTER
+        )
     if not draft.exists():
         taps = sorted({max(1, tap * layers // TARGET.layers) for tap in TAPS})
         markov = dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
@@ -88,7 +91,7 @@ def write_twin(folder: Path, is_stock: bool, layers: int = TARGET.layers) -> tup
         shapes |= {} if is_stock else {"output": table}
         tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
         fields = draft_size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
-        fields |= _tokenizer() | {"tokenizer.ggml.mask_token_id": MASK}
+        fields |= _tokenizer(size) | {"tokenizer.ggml.mask_token_id": MASK % vocabulary}
         write_gguf(draft, "dflash", fields, tensors, f"Writing {draft.name}", REPORTER)
     return target, draft
 
