@@ -10,7 +10,7 @@ from dspark.runtime.build import build, cmake_flags, compile_release, engine_fol
 from dspark.runtime.compiling import CompileError
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
-from dspark.runtime.gpu_tools import require_tools, tool_flags
+from dspark.runtime.gpu_tools import architecture_flags, require_tools, tool_flags
 from dspark.runtime.progress import SILENT, Reporter
 
 MODULE_FLAGS = ("-DGGML_BACKEND_DL=ON", "-DGGML_CPU=OFF", "-DLLAMA_BUILD_COMMON=OFF", "-DGGML_BLAS=OFF")
@@ -27,7 +27,7 @@ def gpu_engine_folder(backend: Backend, stock: bool = False) -> Path:
     if ready and has_module(ready, backend):
         return ready
     copied = ready and (str(ready), max(file.stat().st_mtime_ns for file in ready.glob("*llama*")))
-    return _folder(stock, backend, engine_folder(stock).name, copied)
+    return _folder(stock, backend, engine_folder(stock).name, copied, architecture_flags(backend))
 
 
 def gpu_work_folder(backend: Backend, stock: bool = False) -> Path:

@@ -92,7 +92,8 @@ def _hip_tools() -> list[Tool]:
         Tool(name, _file(f"lib*/cmake/{name}", f"lib/*-linux-gnu/cmake/{name}"), sdk, f"{name}_DIR")
         for name in ("hip", "hipblas", "rocblas")
     ]
-    return [Tool("hipconfig", _program("hipconfig"), sdk), *libraries]
+    compiler = _file("llvm/bin/clang++", "lib/llvm/bin/clang++", "lib*/rocm/llvm/bin/clang++")
+    return [Tool("ROCm's clang++", compiler, sdk, "CMAKE_HIP_COMPILER"), *libraries]
 
 
 def compiler_tool() -> Tool:
@@ -109,7 +110,14 @@ def tools_for(backend: Backend) -> list[Tool]:
 def tool_flags(backend: Backend) -> list[str]:
     """For CMake."""
     tools = tools_for(backend)
-    return [f"-D{tool.cmake_variable}={tool.path.as_posix()}" for tool in tools if tool.cmake_variable and tool.path]
+    flags = [f"-D{tool.cmake_variable}={tool.path.as_posix()}" for tool in tools if tool.cmake_variable and tool.path]
+    return flags + architecture_flags(backend)
+
+
+def architecture_flags(backend: Backend) -> list[str]:
+    """Without them, the compiler asks the GPU."""
+    variable = {Backend.cuda: "CUDAARCHS", Backend.hip: "GPU_TARGETS"}.get(backend, "")
+    return [f"-DCMAKE_{backend.upper()}_ARCHITECTURES={chosen}"] if (chosen := os.environ.get(variable)) else []
 
 
 def require_tools(backend: Backend) -> None:
