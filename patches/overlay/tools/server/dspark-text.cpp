@@ -87,6 +87,27 @@ json dspark_text::marked_json(const json & value) {
     return out;
 }
 
+// Prose alone: the rest of a schema also makes the grammar, where a mark would have to be written.
+json dspark_text::marked_schema(const json & schema) {
+    if (schema.is_object()) {
+        json out = json::object();
+        for (const auto & [key, item] : schema.items()) {
+            const bool is_prose = (key == "description" || key == "title") && item.is_string();
+            const bool is_value = key == "enum" || key == "const";
+            out[key]            = is_prose ? marked_json(item) : is_value ? item : marked_schema(item);
+        }
+        return out;
+    }
+    if (schema.is_array()) {
+        json out = json::array();
+        for (const json & item : schema) {
+            out.push_back(marked_schema(item));
+        }
+        return out;
+    }
+    return schema;
+}
+
 void dspark_text::mark(common_chat_templates_inputs & inputs) {
     for (common_chat_msg & message : inputs.messages) {
         if (inputs.continue_final_message != COMMON_CHAT_CONTINUATION_NONE && &message == &inputs.messages.back()) {
@@ -113,6 +134,13 @@ void dspark_text::mark(common_chat_templates_inputs & inputs) {
     }
     for (common_chat_tool & tool : inputs.tools) {
         tool.description = marked(tool.description);
+
+        const json   schema   = json::parse_no_throw(tool.parameters);
+        const size_t n_before = n_found;
+        if (!schema.is_discarded()) {
+            const std::string text = marked_schema(schema).dump();
+            tool.parameters        = n_found > n_before ? text : tool.parameters;
+        }
     }
 }
 

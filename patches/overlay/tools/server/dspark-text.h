@@ -31,6 +31,7 @@ class dspark_text {
 
     std::string marked(std::string_view text);
     json        marked_json(const json & value);
+    json        marked_schema(const json & schema);
 
     const llama_vocab *                               vocab;
     std::unordered_map<std::string_view, llama_token> added;
