@@ -48,8 +48,8 @@ def build_for_gpu(backend: Backend, stock: bool = False, reporter: Reporter = SI
     base, work = build(stock, reporter), gpu_work_folder(backend, stock)
     if not any(base.glob("*ggml-base.*")):
         raise DsparkError(
-            f"The engine in {base} was built without a system compiler, and cannot load a GPU backend.",
-            "Delete that folder, and it is built again.",
+            f"The engine in {base} is linked statically, as Zig builds it, and cannot load a GPU backend.",
+            "Unset DSPARK_ENGINE." if ready_made_engine() else "Delete that folder, and the system's compiler builds it again.",
         )
     with exclusive(work.with_suffix(".lock"), reporter, f"compiling the {backend} backend"):
         if not has_module(engine, backend):

@@ -15,7 +15,7 @@ import numpy as np
 from dspark.cli.console import REPORTER
 from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.config import Config
-from dspark.convert.encodings import F32, Q4_0, Q8_0, W4, W6, Encoding
+from dspark.convert.encodings import BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import Weights
 from dspark.convert.writer import PlannedTensor, write_gguf
@@ -25,6 +25,7 @@ DRAFT_LAYERS, RANK, MASK = 5, 256, 75982
 TAPS = (2, 11, 21, 31, 40)
 VENDOR_RATES = "0.88,0.78,0.70,0.63,0.56,0.51,0.46"
 DISTINCT_ROWS = 509
+Q6_K = BY_NAME["q6_k"]
 
 
 class RandomWeights(Weights):
@@ -43,8 +44,15 @@ class RandomWeights(Weights):
         return rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5)
 
     def encode(self, rows: slice, encoding: Encoding) -> Bytes:
-        encoded = super().encode(rows, encoding)
+        encoded = self._random_q6_k() if encoding == Q6_K else super().encode(rows, encoding)
         return np.resize(encoded, (rows.stop - rows.start, encoded.shape[1]))
+
+    def _random_q6_k(self) -> Bytes:
+        """The gguf package cannot round to this type. Any bytes will do, but for the F16 scale that ends a block."""
+        shape = (DISTINCT_ROWS, self.shape[1] // Q6_K.block, Q6_K.block_bytes)
+        blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+        blocks[..., -2:] = np.array([2**-16], "<f2").view(np.uint8)
+        return blocks.reshape(DISTINCT_ROWS, -1)
 
 
 def _tokenizer(size: Dimensions) -> dict[str, Any]:
@@ -78,8 +86,7 @@ def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARG
 
     if not target.exists():
         shapes = {"token_embd": table, "output": table, "output_norm": (size.width,)} | _layers(size, False)
-        # llama.cpp's Q4_0 has a Q6_K head, which the gguf package cannot write. Q4_0 is smaller, so stock only gains.
-        tensors = _tensors(shapes, usual, {} if is_stock else {"output": W6, "token_embd": Q8_0})
+        tensors = _tensors(shapes, usual, {"output": Q6_K} if is_stock else {"output": W6, "token_embd": Q8_0})
         write_gguf(
             target, "llama", size.fields("llama") | _tokenizer(size), tensors, f"Writing {target.name}", REPORTER
         )
