@@ -79,11 +79,11 @@ def _vulkan_tools() -> list[Tool]:
 
 def _cuda_tools() -> list[Tool]:
     toolkit = "nvidia-cuda-toolkit, NVIDIA's CUDA Toolkit, or conda-forge's"
-    cublas = _file("include/cublas_v2.h", "targets/*/include/cublas_v2.h")
-    return [
-        Tool("nvcc", _program("nvcc"), f"{toolkit} cuda-nvcc", "CMAKE_CUDA_COMPILER"),
-        Tool("cuBLAS headers", cublas, f"{toolkit} libcublas-dev"),
+    headers = [
+        Tool(name, _file(f"include/{name}", f"targets/*/include/{name}"), f"{toolkit} {package}")
+        for name, package in (("cublas_v2.h", "libcublas-dev"), ("nvml.h", "cuda-nvml-dev"))
     ]
+    return [Tool("nvcc", _program("nvcc"), f"{toolkit} cuda-nvcc", "CMAKE_CUDA_COMPILER"), *headers]
 
 
 def _hip_tools() -> list[Tool]:
