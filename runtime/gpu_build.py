@@ -49,7 +49,9 @@ def build_for_gpu(backend: Backend, stock: bool = False, reporter: Reporter = SI
     if not any(base.glob("*ggml-base.*")):
         raise DsparkError(
             f"The engine in {base} is linked statically, as Zig builds it, and cannot load a GPU backend.",
-            "Unset DSPARK_ENGINE." if ready_made_engine() else "Delete that folder, and the system's compiler builds it again.",
+            "Unset DSPARK_ENGINE."
+            if ready_made_engine()
+            else "Delete that folder, and the system's compiler builds it again.",
         )
     with exclusive(work.with_suffix(".lock"), reporter, f"compiling the {backend} backend"):
         if not has_module(engine, backend):
