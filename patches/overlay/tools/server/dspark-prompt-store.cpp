@@ -41,6 +41,9 @@ std::string key_of(const common_params & params) {
              double(params.yarn_orig_ctx), double(params.speculative.dspark.window) }) {
         text << setting << ' ';
     }
+    for (ggml_backend_dev_t device : params.devices) {  // each rounds in its own way
+        text << (device ? ggml_backend_dev_name(device) : "");
+    }
     uint64_t hash = 0xcbf29ce484222325;  // FNV-1a, as std::hash may differ between builds
     for (const unsigned char byte : text.str()) {
         hash = (hash ^ byte) * 0x100000001b3;

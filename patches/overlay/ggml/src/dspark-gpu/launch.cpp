@@ -20,11 +20,11 @@ uint groups(int64_t items, uint per_group) {
 }
 
 launch launch_of(kernel name, uint x, uint y = 1, uint z = 1) {
-    return {
-        name, /*format =*/0, /*count =*/1, { x, y, z },
-           {},
-           {}
-    };
+    launch job = {};
+    job.name   = name;
+    job.count  = 1;
+    job.grid   = { x, y, z };
+    return job;
 }
 
 region whole(const ggml_tensor * tensor) {
