@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,7 +67,7 @@ def prepare(small, backend=Backend.auto, context=256, **settings):
 def test_auto_never_takes_a_rasteriser(gpu, small):
     assert prepare(small).gpu is None
     assert "dspark-vulkan" not in dspark("build").stdout
-    assert dspark("build", "--backend", "vulkan").stdout == f"{gpu.engine}\n"
+    assert gpu.engine.samefile(dspark("build", "--backend", "vulkan").stdout.strip())
     save_ranking(find_model(str(small.target)).source.key(), Ranking("small", [Backend.vulkan, Backend.cpu]))
     assert prepare(small).gpu is None
 
@@ -88,7 +89,7 @@ def test_auto_takes_a_gpu(real_looking, small, engine):
     launch = prepare(small)
     assert (launch.backend, launch.target) == ("vulkan", small.target)
     command = server_command(engine, launch, LOOPBACK, 1)
-    assert command[0] == str(real_looking.engine / "llama-server")
+    assert Path(command[0]).parent.samefile(real_looking.engine)
     assert prepare(small, Backend.cpu).gpu is None
     assert prepare(small, only_gpu=Backend.cuda).gpu is None
 

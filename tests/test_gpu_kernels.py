@@ -126,7 +126,7 @@ def test_a_matrix_that_is_too_large_for_one_buffer(device, cpu, kind):
 @pytest.mark.parametrize("kind", ["w6", "q8_0"])
 def test_logits_that_are_too_large_for_one_buffer(device, cpu, kind):
     """llama.cpp leaves the head on the CPU unless the device would take 512 tokens of it at once."""
-    n_rows, n_tokens = (15501, 70) if device.variant == "emulated" else (500001, 70)
+    n_rows, n_tokens = 15501 if device.variant == "emulated" else 500001, 70
     rows, inputs = (
         np.resize(random_rows(kind, 997, 256), (n_rows, BY_NAME[kind].row_bytes(256))),
         random_inputs(n_tokens, 256),

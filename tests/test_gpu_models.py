@@ -117,6 +117,15 @@ def test_drafts_in_other_types(serve, small, plain, gpu, tmp_path, file_type, ch
     assert drafted["tokens"] == alone["tokens"]
 
 
+def test_a_prompt_on_disk_is_reused_on_its_own_device_alone(serve, small, gpu, home):
+    replies = []
+    for device in (gpu, gpu, None):
+        with serve(small.target, small.draft, draft_length="3", prompt_cache=home / "prompts", gpu=device) as server:
+            replies.append(server.complete(PROMPT * 2, 30, temperature=2, ignore_eos=True)["timings"])
+    assert [timings["cache_n"] for timings in replies] == [0, 2 * len(PROMPT) - 1, 0]
+    assert replies[1]["draft_n_accepted"] > 5
+
+
 def test_a_round_builds_no_graph_and_downloads_no_logits_for_the_draft(serve, small, gpu, tmp_path, monkeypatch):
     (totals := tmp_path / "totals").write_bytes(bytes(72))
     library = compile_library(tmp_path / "count.so", [ROOT / "tools/count_calls.cpp"])
