@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,8 @@ from dspark.runtime.source import fetch_source, unpack_source, update_tree
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SHARED = {name: paths.stored(name) for name in ("engines", "sources")}
 

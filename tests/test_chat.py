@@ -1,5 +1,6 @@
 """chat on the real engine. The other test_chat files script the replies."""
 
+import json
 import re
 import shutil
 import time
@@ -39,7 +40,7 @@ def test_limits_are_said(engine, demo):
     )
 
 
-def test_history_survives_an_interrupted_reply(engine, demo):
+def test_history_survives_an_interrupted_reply(engine, demo, session_home):
     with Terminal("chat", "demo", "--temperature", 0, "--max-tokens", 500, "--threads", 1) as terminal:
         terminal.at_prompt().enter("My name is Zelda. Say hello.")
         (server,) = psutil.Process(terminal.process.pid).children()
@@ -50,7 +51,12 @@ def test_history_survives_an_interrupted_reply(engine, demo):
         assert "tokens/s" not in terminal.expect(r"detail\.\n.*\[stopped\]")[0]
         assert time.monotonic() - pressed < 1
 
-        assert "Zelda" in terminal.at_prompt().enter("What is my name?")
+        # What so small a model answers depends on where its reply was cut, so the history is read instead.
+        terminal.at_prompt().enter("What is my name?")
+        terminal.enter("/save interrupted")
+        messages = json.loads((session_home / "chats/interrupted.json").read_text())["messages"]
+        assert "Zelda" in messages[0]["content"]
+        assert len(messages[3]["content"]) >= 15
         assert re.search(r"Messages +6\n.*\nPrompt +\d+ tokens, [1-9]\d+ reused", terminal.enter("/stats"))
         assert "knows no thinking" in terminal.enter("/think")
         terminal.type(CTRL_D)
