@@ -132,6 +132,13 @@ def test_several_models_load_on_demand_behind_the_same_guards(engine, pair, tmp_
     assert KEY[-6:] not in str(commands) + (tmp_path / "log").read_text(errors="replace")
 
 
+def test_verbose_logging_fails_no_reply(serve, small):
+    """A random model writes bytes that are not UTF-8."""
+    with serve(small.target, None, "--verbose") as server:
+        for seed in range(40):
+            assert server.chat("Hi", 30, temperature=1, seed=seed, ignore_eos=True)["usage"]["completion_tokens"] == 30
+
+
 def test_models_take_turns_when_memory_holds_only_one(engine, pair):
     with served(*pair, env=os.environ | {"DSPARK_MEMORY": "300MB"}) as (process, url):
         for name in ("first", "second", "first"):
