@@ -19,6 +19,7 @@ from dspark.runtime.gpu_build import gpu_engine_folder, gpu_work_folder
 from dspark.runtime.hub import unpin_repository
 from dspark.runtime.inventory import CHECKPOINT, READY_FILE, UNFINISHED, UNREADABLE, InUse, Stored
 from dspark.runtime.lock import Lock, load_lock
+from dspark.runtime.toolchain import system_compiler, zig_folder
 
 
 def list_models() -> None:
@@ -156,6 +157,8 @@ def _old_builds(lock: Lock) -> list[Stored]:
     for backend in GPU_BACKENDS:
         current += [gpu_engine_folder(backend), gpu_engine_folder(backend, stock=True), gpu_work_folder(backend)]
     current.append(paths.home() / "sources" / f"{lock.engine.package}-{lock.engine.version}.tar.gz")
+    if not system_compiler():
+        current.append(zig_folder())
     if chosen := os.environ.get("DSPARK_ENGINE"):
         current.append(Path(chosen))
     return [

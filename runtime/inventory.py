@@ -19,6 +19,7 @@ from dspark.runtime.lock import Lock
 MODEL_FILE = re.compile(r"(.+)-[0-9a-f]{12}\.gguf")
 PARTIAL_MODEL_FILE = re.compile(rf"\.{MODEL_FILE.pattern}\.\d+\.partial")
 ENGINE_FILE = re.compile(r"((?:dspark|stock)-[a-z]+-[0-9a-f]{12})(\.work|\.log)?")
+ZIG_FOLDER = re.compile(r"zig(-[\d.]+|\.partial)")
 PROMPT_FILE = re.compile(r"[0-9a-f]{12}")
 ORIGIN = re.compile(r"([^/]+/[^/]+)@\w+")
 CHECKPOINT, READY_FILE, UNFINISHED, UNREADABLE = "checkpoint", "gguf", "unfinished", "unreadable"
@@ -126,9 +127,14 @@ def engines() -> list[Stored]:
 
 
 def engine_sources(lock: Lock) -> list[Stored]:
-    return [
-        Stored(archive.name, "source", archive, (archive,), locks=(archive.with_name("download.lock"),))
-        for archive in sorted(paths.home().glob(f"sources/{lock.engine.package}-*.tar.gz"))
+    """Source archives, and the compilers that were downloaded for them."""
+    folder = paths.home() / "sources"
+    downloading, compiling = folder / "download.lock", paths.home().glob("engines/*.lock")
+    archives = sorted(folder.glob(f"{lock.engine.package}-*.tar.gz"))
+    compilers = [path.parent for path in sorted(folder.glob("zig*/ziglang")) if ZIG_FOLDER.fullmatch(path.parent.name)]
+    locks = (downloading, *compiling)
+    return [Stored(path.name, "source", path, (path,), locks=(downloading,)) for path in archives] + [
+        Stored(path.name, "compiler", path, (path,), locks=locks) for path in compilers
     ]
 
 

@@ -54,12 +54,16 @@ def compiler_flags(reporter: Reporter) -> list[str]:
     ]
 
 
+def zig_folder() -> Path:
+    return paths.stored("sources") / f"zig-{ZIG_VERSION}"
+
+
 def _zig_package(reporter: Reporter) -> Path:
     installed = importlib.util.find_spec("ziglang")
     if installed and installed.origin:
         return Path(installed.origin).parent
 
-    folder = paths.stored("sources") / f"zig-{ZIG_VERSION}"
+    folder = zig_folder()
     with exclusive(folder.with_name("download.lock"), reporter, "downloading"):
         if not folder.is_dir():
             require_space(folder, ZIG_BYTES, "The Zig compiler", "set DSPARK_HOME to a folder on another disk")

@@ -18,6 +18,7 @@ from dspark.runtime import paths
 from dspark.runtime.build import build, engine_folder
 from dspark.runtime.files import human_size
 from dspark.runtime.lock import load_lock
+from dspark.runtime.toolchain import zig_folder
 
 with_hub = pytest.mark.usefixtures("hub")
 KEY = "0123456789ab"
@@ -179,6 +180,20 @@ def test_clean_frees_old_builds_only(home, monkeypatch):
         assert files_in(home) == kept | set(old)
         assert dspark("clean", "--yes").stdout == "Freed 6.0 kB.\n"
     assert files_in(home) == kept
+
+
+def test_clean_frees_zig_once_no_build_needs_it(home):
+    no_compiler = {name: value for name, value in os.environ.items() if name != "CXX"} | {"PATH": ""}
+    current, own = write(zig_folder() / "ziglang/zig"), write(home / "sources/zig-notes/ziglang/zig")
+    old = [write(home / f"sources/{name}/ziglang/zig") for name in ("zig-0.1.0", "zig.partial")]
+    assert "engines 3.0 kB" in dspark("list").stderr
+
+    assert dspark("clean", "--yes", env=no_compiler).stdout == "Freed 2.0 kB.\n"
+    assert current.exists() and not any(path.exists() for path in old)
+    with FileLock(paths.stored("engines") / f"dspark-cpu-{KEY}.lock"):  # as during a build
+        assert "It stays" in dspark("clean", "--yes").stderr
+    assert dspark("clean", "--yes").stdout == "Freed 1.0 kB.\n"
+    assert own.exists() and not current.exists()
 
 
 def test_clean_asks_and_reads_a_download_record_of_version_1(home, tmp_path, monkeypatch):
