@@ -59,16 +59,17 @@ def test_seeds_matter(servers):
     assert len({tuple(reply["tokens"]) for reply in seeded}) == 4
 
 
-@pytest.mark.parametrize(("group", "changes"), [(128, {}), (64, {"num_key_value_heads": 1})])
-def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path, group, changes):
+@pytest.mark.parametrize(
+    ("file_type", "group", "changes"),
+    [("w4", 128, {}), ("w4", 64, {"num_key_value_heads": 1}), ("portable", 128, {}), ("q8_0", 128, {})],
+)
+def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path, file_type, group, changes):
     tiny.write_awq(tmp_path / "awq", group, **changes)
-    convert(tmp_path / "awq", tmp_path / "w4.gguf")
+    convert(tmp_path / "awq", model := tmp_path / "model.gguf", file_type)
     prompt = [4 + token * 7 % 290 for token in range(700)]
-    with serve(tmp_path / "w4.gguf", threads=1) as server:
+    with serve(model, threads=1) as server:
         whole = server.log_probabilities(prompt, tiny.VOCAB)
-    with serve(
-        tmp_path / "w4.gguf", None, "--ubatch-size", 5, "--no-cache-idle-slots", threads=3, parallel=2
-    ) as server:
+    with serve(model, None, "--ubatch-size", 5, "--no-cache-idle-slots", threads=3, parallel=2) as server:
         # Another sequence takes the first cells and then frees them, so that this one's end lies before its start.
         server.complete([9] * 300, 1, id_slot=1)
         server.complete(prompt[:200], 1, id_slot=0)

@@ -215,6 +215,11 @@ void compute_attention(const ggml_compute_params * params, const ggml_tensor * o
 
 }  // namespace
 
+// Q4_0 is left to be repacked: no target that promises the same answer has it.
+bool ggml_cpu_dspark_forbids_repacking(const ggml_tensor * op) {
+    return product_type(op) == dspark::weight_type::q8_0;
+}
+
 bool ggml_cpu_dspark_work_size(int n_threads, const ggml_tensor * op, size_t * size) {
     if (const auto type = product_type(op)) {
         *size = ALIGNMENT + dspark::product_input_bytes(*type, op->src[1]->ne[0], ggml_nrows(op->src[1]));

@@ -1,4 +1,4 @@
-// The hooks that ggml-cpu.c calls. Each returns false for an operation that it leaves to the stock code.
+// The hooks that the CPU backend calls. Each returns false for an operation that it leaves to the stock code.
 #pragma once
 
 #include "ggml.h"
@@ -9,6 +9,7 @@ extern "C" {
 
 struct ggml_compute_params;
 
+bool ggml_cpu_dspark_forbids_repacking(const struct ggml_tensor * op);
 bool ggml_cpu_dspark_work_size(int n_threads, const struct ggml_tensor * op, size_t * size);
 bool ggml_cpu_dspark_compute_forward(const struct ggml_compute_params * params, struct ggml_tensor * op);
 
