@@ -23,8 +23,10 @@ from dspark.runtime.source import fetch_source, unpack_source, update_tree
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
-# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+# Background jobs ignore SIGINT and nohup ignores SIGHUP. The commands under test would inherit that, but not a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 SHARED = {name: paths.stored(name) for name in ("engines", "sources")}
 

@@ -55,7 +55,8 @@ def engines_of(process):
 def wait_until_gone(engines):
     def is_alive(engine):
         with suppress(psutil.NoSuchProcess):
-            return engine.status() != psutil.STATUS_ZOMBIE
+            # Linux calls it a zombie once its main thread has ended, while the others still hold the port.
+            return engine.status() != psutil.STATUS_ZOMBIE or (psutil.LINUX and engine.num_threads() > 1)
 
     wait_for(lambda: not any(map(is_alive, engines)), 20)
 
