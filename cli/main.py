@@ -28,6 +28,8 @@ COMMANDS = {
     "doctor": "doctor:doctor",
 }
 TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
+UNWIND_SECONDS = 15
+"""Well over what an engine is given to stop."""
 
 
 def _print_version(asked: bool) -> None:
@@ -64,6 +66,10 @@ def _app(first_argument: str | None) -> typer.Typer:
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
+    if sys.platform != "win32":
+        # The exception can leave Popen's lock held, so that unwinding waits for ever. Another one ends that wait.
+        signal.signal(signal.SIGALRM, lambda *_: _exit_on_signal(number, None))
+        signal.alarm(UNWIND_SECONDS)
     raise SystemExit(128 + number)  # unwinds, so partial files are removed and the engine stops
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
@@ -50,6 +51,12 @@ def status(url, body=None, **headers):
 
 def engines_of(process):
     return psutil.Process(process.pid).children(recursive=True)
+
+
+def is_loading(child):
+    """Other children, such as the GPU probe, come and go, and start with the command's own mappings."""
+    with suppress(psutil.NoSuchProcess):
+        return child.name() == "llama-server" and ".gguf" in str(child.memory_maps())
 
 
 def wait_until_gone(engines):
@@ -214,11 +221,32 @@ def test_engines_end_with_the_command_while_loading(engine, pair, tmp_path, stop
     with started(*pair[:n_models], "--", "--lora", never) as process:
         if n_models > 1:
             request(re.search(r"http://[\d.:]+", process.stdout.readline())[0] + "/models/load", {"model": "first"})
-        wait_for(lambda: any(".gguf" in str(engine.memory_maps()) for engine in engines_of(process)))
+        wait_for(lambda: any(map(is_loading, engines_of(process))))
         engines = engines_of(process)
         process.send_signal(stop)
         wait_until_gone(engines)
     assert len(engines) == n_models
+
+
+SIGNAL_INSIDE_POPEN = """
+import signal, sys
+from dspark.cli.main import main
+
+def watch(frame, event, function):
+    if event == "c_return" and function.__name__ == "acquire" and frame.f_globals["__name__"] == "subprocess":
+        if "--exit-with-stdin" in frame.f_locals["self"].args:
+            signal.raise_signal(signal.SIGTERM)  # its exception also ends the watching
+
+sys.setprofile(watch)
+main()
+"""
+
+
+def test_a_signal_ends_the_command_even_while_popen_holds_its_lock(engine, pair):
+    command = [sys.executable, "-P", "-c", SIGNAL_INSIDE_POPEN, "serve", pair[0], "--port", "0"]
+    result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=60)
+    assert result.returncode == 128 + signal.SIGTERM
+    assert "Traceback" not in result.stderr
 
 
 def test_stopping_the_command_keeps_the_prompt(engine, pair):
