@@ -6,11 +6,12 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from dspark.convert.encodings import BY_ID
 from dspark.runtime.client import Client
@@ -47,6 +48,15 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
     return found
+
+
+def wait_until_gone(engines, seconds=20):
+    def is_alive(engine):
+        with suppress(psutil.NoSuchProcess):
+            # Linux calls it a zombie once its main thread has ended, while the others still hold the port.
+            return engine.status() != psutil.STATUS_ZOMBIE or (psutil.LINUX and engine.num_threads() > 1)
+
+    wait_for(lambda: not any(map(is_alive, engines)), seconds)
 
 
 def read_tensors(path):

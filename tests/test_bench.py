@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from harness import dspark, read_tensors, refusal, wait_for
+from harness import dspark, read_tensors, refusal, wait_until_gone
 from test_eval import key_paths
 
 from dspark.cli.sources import find_model
@@ -153,13 +153,7 @@ def test_no_server_outlives_a_killed_bench(engine, small):
         finally:
             process.kill()
 
-    def has_ended(child):
-        try:
-            return child.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_for(lambda: all(map(has_ended, children)), 10)
+    wait_until_gone(children, 10)
 
 
 def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):

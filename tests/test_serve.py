@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
-from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for
+from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for, wait_until_gone
 
 from dspark.runtime.client import Client
 from dspark.runtime.engine import LOOPBACK, claim_port, running
@@ -57,15 +57,6 @@ def is_loading(child):
     """Other children, such as the GPU probe, come and go, and start with the command's own mappings."""
     with suppress(psutil.NoSuchProcess):
         return child.name() == "llama-server" and ".gguf" in str(child.memory_maps())
-
-
-def wait_until_gone(engines):
-    def is_alive(engine):
-        with suppress(psutil.NoSuchProcess):
-            # Linux calls it a zombie once its main thread has ended, while the others still hold the port.
-            return engine.status() != psutil.STATUS_ZOMBIE or (psutil.LINUX and engine.num_threads() > 1)
-
-    wait_for(lambda: not any(map(is_alive, engines)), 20)
 
 
 @pytest.fixture
