@@ -3,11 +3,11 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from dspark.cli.console import REPORTER
-from dspark.cli.sources import DEFAULT_MODEL, find_model
-from dspark.cli.store import stored_gguf
-from dspark.runtime.bindings import import_bindings, open_llama
+from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
+from dspark.runtime.models.store import stored_gguf
+from dspark.runtime.server.bindings import import_bindings, open_llama
 
 if TYPE_CHECKING:
     from llama_cpp import Llama  # type: ignore[import-not-found, unused-ignore]

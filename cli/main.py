@@ -11,21 +11,22 @@ from typing import Annotated
 import typer
 
 from dspark.cli.options import EngineCommand
+from dspark.runtime.console import printable
 from dspark.runtime.errors import DsparkError
 
 COMMANDS = {
-    "chat": "chat:chat",
-    "serve": "serve:serve",
-    "fetch": "models:fetch",
-    "convert": "models:convert",
-    "quantize": "quantize:quantize",
-    "build": "models:build",
-    "bench": "bench:bench",
-    "eval": "evaluate:evaluate",
-    "list": "storage:list_models",
-    "rm": "storage:remove",
-    "clean": "storage:clean",
-    "doctor": "doctor:doctor",
+    "chat": "chat.command:chat",
+    "serve": "commands.serve:serve",
+    "fetch": "commands.models:fetch",
+    "convert": "commands.models:convert",
+    "quantize": "commands.quantize:quantize",
+    "build": "commands.models:build",
+    "bench": "bench.command:bench",
+    "eval": "commands.evaluate:evaluate",
+    "list": "commands.storage:list_models",
+    "rm": "commands.storage:remove",
+    "clean": "commands.storage:clean",
+    "doctor": "commands.doctor:doctor",
 }
 TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
 UNWIND_SECONDS = 15
@@ -84,7 +85,7 @@ def main() -> None:
     try:
         _app(next(iter(sys.argv[1:]), None))()
     except DsparkError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(printable(f"Error: {error}"))  # it may quote a log, or a model's metadata
     except OSError as error:
         where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes | os.PathLike) else ""
         sys.exit(f"Error: {where}{error.strerror or error}.\nCheck the path, its permissions and the free space.")

@@ -7,18 +7,18 @@ from typing import Annotated
 import typer
 from typer.core import TyperCommand
 
-from dspark.cli.console import REPORTER
-from dspark.cli.placement import check_backend, place
-from dspark.cli.sources import find_model
-from dspark.cli.store import stored_gguf
-from dspark.runtime.backends import GPU_BACKENDS, Backend
-from dspark.runtime.command import Launch
-from dspark.runtime.cores import default_threads
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.background import building_in_background
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.fit import check_files_fit, require_target
-from dspark.runtime.header import Header, read_header
-from dspark.runtime.meanwhile import compiling_meanwhile
-from dspark.runtime.ranking import load_ranking
+from dspark.runtime.host.backends import GPU_BACKENDS, Backend
+from dspark.runtime.host.cpu import default_threads
+from dspark.runtime.launch.backend import check_backend, place
+from dspark.runtime.launch.ranking import load_ranking
+from dspark.runtime.modelfile.draft_match import check_files_match, require_target
+from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import stored_gguf
+from dspark.runtime.server.command import Launch
 
 DRAFT_LENGTHS = ("auto", *"01234567")
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
@@ -75,7 +75,7 @@ class RunOptions:
         model = find_model(self.model)
         draft_source = find_model(self.draft).source if self.draft else None if self.no_draft else model.draft
 
-        with compiling_meanwhile(REPORTER):
+        with building_in_background(REPORTER):
             target = stored_gguf(model.source, target=model.target)
             header = read_header(target, brief=True)
             require_target(target, header)
@@ -94,5 +94,5 @@ def _usable(draft: Path, target: Path, target_header: Header) -> Path | None:
     except DsparkError as error:
         REPORTER.note(f"Warning: {error.cause} Continuing without the draft.")
         return None
-    check_files_fit(draft, header, target, target_header)
+    check_files_match(draft, header, target, target_header)
     return draft

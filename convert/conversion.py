@@ -7,7 +7,7 @@ from dspark.convert.draft import Target, plan_draft
 from dspark.convert.target import plan_target
 from dspark.convert.writer import FILE_TYPES, write
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.header import is_gguf
+from dspark.runtime.modelfile.header import is_gguf
 from dspark.runtime.progress import SILENT, Reporter
 
 HEAD_TYPES = ("w4", "w6", "q4_0", "q5_0", "q8_0", "bf16", "f16", "f32")

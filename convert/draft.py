@@ -17,8 +17,14 @@ from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import GgufWeights, PlainWeights, RotaryWeights, Weights
 from dspark.convert.writer import Plan
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.fit import DRAFT_ARCHITECTURE, TargetTraits, check_fit, require_target, traits_of
-from dspark.runtime.header import read_header
+from dspark.runtime.modelfile.draft_match import (
+    DRAFT_ARCHITECTURE,
+    TargetTraits,
+    check_draft_matches,
+    require_target,
+    traits_of,
+)
+from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.progress import Reporter
 
 CONFIDENCE = "confidence_head.proj"
@@ -82,7 +88,7 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
         raise config.wrong("target_layer_ids", "a list of layer numbers")
     n_target_layers = config.count("num_target_layers") if config.get("num_target_layers") else None
     expected = TargetTraits(size.width, size.vocabulary, n_target_layers)
-    check_fit(str(checkpoint.folder), expected, taps, target.name, target.traits)
+    check_draft_matches(str(checkpoint.folder), expected, taps, target.name, target.traits)
     mask = config.count("mask_token_id", least=0)
     if mask >= size.vocabulary:
         raise config.wrong("mask_token_id", f"below {size.vocabulary}")

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from dspark.convert import blocks
 from dspark.convert.blocks import Bytes, Floats
-from dspark.runtime.header import W4_TYPE_ID, W6_TYPE_ID
+from dspark.runtime.modelfile.header import W4_TYPE_ID, W6_TYPE_ID
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from dspark.convert.encodings import BY_ID, Encoding
 from dspark.convert.weights import GgufWeights
 from dspark.convert.writer import StoredField
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.fit import DRAFT_ARCHITECTURE
-from dspark.runtime.header import StoredTensor, read_header, read_stored_fields
+from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE
+from dspark.runtime.modelfile.header import StoredTensor, read_header, read_stored_fields
 
 USE_16_BITS = "Pass the model's checkpoint, or a 16-bit GGUF file of it."
 NOT_COPIED = ("general.architecture", "general.alignment", "split.", "quantize.")

@@ -11,7 +11,7 @@ from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.checkpoint import Tensor
 from dspark.convert.encodings import BF16, BY_ID, Encoding, widen_bf16
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.header import StoredTensor
+from dspark.runtime.modelfile.header import StoredTensor
 
 
 def not_finite(tensor: Tensor) -> DsparkError:

@@ -17,8 +17,8 @@ from dspark.convert.blocks import Bytes
 from dspark.convert.encodings import Encoding
 from dspark.convert.weights import Weights
 from dspark.runtime.files import require_space, whole_file
-from dspark.runtime.fit import vocabulary_sha256
-from dspark.runtime.header import FORMAT_VERSION
+from dspark.runtime.modelfile.draft_match import vocabulary_sha256
+from dspark.runtime.modelfile.header import FORMAT_VERSION
 from dspark.runtime.progress import Reporter
 
 CHUNK_VALUES = 1 << 20

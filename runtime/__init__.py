@@ -1,1 +1,1 @@
-"""Downloads, the engine build, and running llama-server."""
+"""Everything between a model's name and a running server."""

@@ -12,7 +12,7 @@ LOCK = PACKAGE / "models.lock"
 PATCHES = PACKAGE / "patches"
 ENGINE = PACKAGE / "engine"
 """Only in a platform wheel."""
-DEMO_DRAFT = PACKAGE / "runtime" / "demo-draft"
+DEMO_DRAFT = PACKAGE / "runtime" / "models" / "demo-draft"
 
 
 def home() -> Path:

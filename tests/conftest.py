@@ -11,15 +11,16 @@ import tiny
 from gpu_fixtures import NO_GPU, built_gpu, gpu, gpu_environment  # noqa: F401
 from harness import serving
 from hypothesis import settings
+from mock_hub import hub  # noqa: F401
 
-from dspark.cli.sources import find_model
-from dspark.cli.store import stored_gguf
 from dspark.convert.conversion import convert
 from dspark.runtime import paths
-from dspark.runtime.build import CMAKE_FLAGS, IMATRIX, QUANTIZE, build
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.lock import load_lock
-from dspark.runtime.source import fetch_source, unpack_source, update_tree
+from dspark.runtime.engine.build import CMAKE_FLAGS, IMATRIX, QUANTIZE, build
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import fetch_source, unpack_source, update_tree
+from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import stored_gguf
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -75,7 +76,7 @@ def engine():
 @pytest.fixture(scope="session")
 def upstream(tmp_path_factory):
     """The pristine llama.cpp source."""
-    pin, tree = load_lock().engine, tmp_path_factory.mktemp("upstream")
+    pin, tree = load_lockfile().engine, tmp_path_factory.mktemp("upstream")
     unpack_source(fetch_source(pin), pin, tree)
     return tree
 
@@ -90,7 +91,7 @@ def patched(tmp_path_factory):
 @pytest.fixture(scope="session")
 def stock_simple(upstream):
     """Stock llama.cpp's smallest program that generates text. Unoptimised, which is several times quicker to build."""
-    work = SHARED["engines"] / f"test-stock-{load_lock().engine.sha256[:12]}"
+    work = SHARED["engines"] / f"test-stock-{load_lockfile().engine.sha256[:12]}"
     program = work / "build" / "bin" / "llama-simple"
     if not program.is_file():
         shutil.copytree(upstream, work / "source", dirs_exist_ok=True)

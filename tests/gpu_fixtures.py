@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 from harness import ROOT
 
-from dspark.runtime.backends import Backend
-from dspark.runtime.devices import find_devices
-from dspark.runtime.gpu import open_gpu
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.host.gpus import find_devices
+from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.progress import SILENT
 
 TOOLS = ROOT / ".gpu-tools"

@@ -14,10 +14,10 @@ import numpy as np
 import psutil
 
 from dspark.convert.encodings import BY_ID
-from dspark.runtime.client import Client
-from dspark.runtime.command import Launch, server_command
-from dspark.runtime.engine import LOOPBACK, Engine, claim_port, running
-from dspark.runtime.header import read_header
+from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import LOOPBACK, claim_port, running
 
 ROOT = Path(__file__).parent.parent
 DSPARK = [sys.executable, "-P", "-c", "from dspark.cli.main import main; main()"]
@@ -78,7 +78,7 @@ def request(url, body=None, headers=None):
 
 @dataclass
 class Server:
-    engine: Engine
+    engine: object
 
     def call(self, route, body=None):
         return request(self.engine.client.url + route, body)
@@ -121,3 +121,11 @@ def compile_library(output, sources, flags=()):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     return output
+
+
+def key_paths(value, prefix=""):
+    """A JSON output may gain keys, and never loses one."""
+    if isinstance(value, list):
+        return {path for item in value for path in key_paths(item, prefix)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {prefix} | {path for key, item in items for path in key_paths(item, f"{prefix}.{key}")}

@@ -6,6 +6,11 @@ import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
+import tiny
+
+from dspark.runtime import paths
+
 REVISION = "a" * 40
 
 
@@ -65,3 +70,37 @@ class Handler(BaseHTTPRequestHandler):
         return self.reply(200, data, headers)
 
     do_HEAD = do_GET
+
+
+W4, BF16, DRAFT = "openbmb/MiniCPM5-2B-GPTQ", "openbmb/MiniCPM5-2B", "openbmb/MiniCPM5-2B-DSpark"
+
+
+def relock(path, repos):
+    """The packaged lock, with the sizes and hashes of these folders."""
+    lines, folder = [], None
+    for line in paths.LOCK.read_text(encoding="utf-8").splitlines():
+        if repo := re.fullmatch(r'repo = "(.*)"', line):
+            folder = repos.get(repo[1])
+        elif folder and (pinned := re.match(r'"(.*)" = { size', line)):
+            data = (folder / pinned[1]).read_bytes()
+            line = f'"{pinned[1]}" = {{ size = {len(data)}, sha256 = "{hashlib.sha256(data).hexdigest()}" }}'
+        lines.append(line)
+    path.write_text("\n".join(lines), encoding="utf-8")
+
+
+@pytest.fixture
+def hub(small, tmp_path, monkeypatch):
+    tiny.shard(tmp_path / "bf16", tiny.write_target(tmp_path / "bf16"), 1)
+    with Hub() as hub:
+        hub.repos = {W4: small.awq, BF16: tmp_path / "bf16", DRAFT: small.dspark}
+        relock(tmp_path / "models.lock", hub.repos)
+        monkeypatch.setenv("DSPARK_LOCK", str(tmp_path / "models.lock"))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in ("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        yield hub
+        hub.released.set()
+        hub.shutdown()

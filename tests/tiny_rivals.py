@@ -113,3 +113,11 @@ def write_draft(folder, kind, target):
     config |= {"architectures": ["Lfm2DSparkDraftModel"], "dflash_config": nested, "block_size": 9}
     tiny.write_json(folder / "config.json", config | {"rope_theta": 1e7, "rope_is_neox_style": False})
     return tensors
+
+
+TEXTS = [
+    "Hello, world! It's 12345.678 km, isn't it?\n\n  Indented\tand   spaced  ",
+    "你好，世界！今天是2026年。日本語のテキスト、한국어 문장.",
+    "Привет, мир! Ελληνικά, العربية, हिन्दी, ñandú façade 🙂👩‍👩‍👧",
+    "def f(x):\r\n    return x**2  # 1234   34 the\n<|im_start|>user\n<think>Hi</think><|im_end|>",
+]

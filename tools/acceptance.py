@@ -14,19 +14,19 @@ from pathlib import Path
 
 import numpy as np
 
-from dspark.cli.sources import find_model
-from dspark.cli.store import stored_gguf
 from dspark.convert import blocks
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.draft import Target, plan_draft
 from dspark.convert.encodings import F16
 from dspark.convert.weights import Weights
 from dspark.convert.writer import write
-from dspark.runtime.build import build
-from dspark.runtime.client import Client, Summary
-from dspark.runtime.command import Launch, server_command
-from dspark.runtime.engine import LOOPBACK, claim_port, running
+from dspark.runtime.engine.build import build
+from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT
+from dspark.runtime.server.client import Client, Summary
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import LOOPBACK, claim_port, running
 
 SETTINGS = {
     "BF16, everything": ("bf16", ["--draft-candidates", "0", "--draft-window", "8192"]),

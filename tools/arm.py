@@ -13,10 +13,10 @@ from pathlib import Path
 
 import platform_wheel
 
-from dspark.cli.console import REPORTER
-from dspark.runtime.build import PROGRAMS
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.source import update_tree
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import PROGRAMS
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import update_tree
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 FLAGS = (
@@ -27,7 +27,7 @@ FLAGS = (
     f"-DCMAKE_C_COMPILER={COMPILER.replace('g++', 'gcc')}",
 )
 PROCESSORS = {"dot products": "neoverse-n1", "i8mm": "max,sve128=on"}
-TESTS = ("tests/test_same_answer.py", "tests/test_formats.py", "-k", "not demo")
+TESTS = ("tests/patches/test_same_answer.py", "tests/convert/test_formats.py", "-k", "not demo")
 """The demo is too large for an emulator."""
 
 

@@ -5,10 +5,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from dspark.cli.console import REPORTER
-from dspark.runtime.build import CMAKE_FLAGS, PATCHED_FLAGS, SERVER
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.source import update_tree
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import CMAKE_FLAGS, PATCHED_FLAGS, SERVER
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import update_tree
 
 
 def processor_seconds() -> float:

@@ -17,20 +17,20 @@ from pathlib import Path
 from steps import recorded
 from twin import TARGET, VENDOR_RATES, write_twin
 
-from dspark.cli.console import REPORTER
-from dspark.runtime.arguments import RATES
-from dspark.runtime.backends import Backend, Gpu
-from dspark.runtime.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.gpu import open_gpu
-from dspark.runtime.gpu_build import build_for_gpu
-from dspark.runtime.private import our_server, private
-from dspark.runtime.stock import PLAIN, Stock
-from dspark.runtime.timing import timed_reply
-from dspark.runtime.trial import WARM_UP
+from dspark.runtime.host.backends import Backend, Gpu
+from dspark.runtime.launch.gpu import open_gpu
+from dspark.runtime.measure.baseline import PLAIN, Stock
+from dspark.runtime.measure.baseline_tuning import WARM_UP
+from dspark.runtime.measure.timing import timed_reply
+from dspark.runtime.server.arguments import RATES
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.server.private import our_server, private
 
 ROOT = Path(__file__).parent.parent
-TESTS = ("tests/test_gpu_kernels.py", "tests/test_gpu_models.py")
+TESTS = ("tests/patches/test_gpu_kernels.py", "tests/patches/test_gpu_models.py")
 
 
 def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace) -> dict[str, list[float]]:

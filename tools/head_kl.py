@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from dspark.cli.sources import find_model
 from dspark.convert.encodings import Q4_0, Q5_0, Q8_0, W4, W6
+from dspark.runtime.models.resolve import find_model
 
 
 def main() -> None:

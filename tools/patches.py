@@ -5,12 +5,12 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from dspark.cli.console import REPORTER
 from dspark.runtime import paths
-from dspark.runtime.build import PATCHED_FLAGS, PROGRAMS
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.lock import load_lock
-from dspark.runtime.source import fetch_source, patch_series, unpack_source
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import PATCHED_FLAGS, PROGRAMS
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import fetch_source, patch_series, unpack_source
+from dspark.runtime.lockfile import load_lockfile
 
 OVERLAY = paths.PATCHES / "overlay"
 
@@ -21,7 +21,7 @@ def git(tree: Path, *arguments: str | Path) -> str:
 
 def checkout(tree: Path) -> None:
     """The pristine source as `base`, a commit per patch, and the overlay untracked."""
-    pin = load_lock().engine
+    pin = load_lockfile().engine
     tree.mkdir(parents=True)
     unpack_source(fetch_source(pin, REPORTER), pin, tree)
     git(tree, "init", "--quiet")

@@ -9,11 +9,11 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
-from dspark.cli.console import REPORTER
 from dspark.runtime import paths
-from dspark.runtime.build import PATCHED_FLAGS, PROGRAMS
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.source import copy_licences, update_tree
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import PATCHED_FLAGS, PROGRAMS
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import copy_licences, update_tree
 
 ROOT = Path(__file__).resolve().parent.parent
 MACOS = "13.0"

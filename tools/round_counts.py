@@ -14,15 +14,15 @@ from pathlib import Path
 
 from twin import TARGET, VENDOR_RATES, write_twin
 
-from dspark.cli.console import REPORTER
 from dspark.cli.tables import table
-from dspark.runtime.arguments import RATES
-from dspark.runtime.backends import Backend
-from dspark.runtime.command import DEFAULT_CONTEXT, Launch
-from dspark.runtime.gpu import open_gpu
-from dspark.runtime.gpu_build import build_for_gpu
-from dspark.runtime.private import Start, our_server, private
-from dspark.runtime.stock import Setting, Stock
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.gpu_build import build_for_gpu
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.gpu import open_gpu
+from dspark.runtime.measure.baseline import Setting, Stock
+from dspark.runtime.server.arguments import RATES
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.server.private import Start, our_server, private
 
 COUNTERS = (
     *("Submissions", "Waits", "Dispatches", "Graphs built", "Graph parts run"),

@@ -15,12 +15,12 @@ from typing import Any
 import psutil
 
 from dspark.cli.options import RunOptions
-from dspark.runtime.backends import Backend
-from dspark.runtime.build import build
-from dspark.runtime.client import Client
-from dspark.runtime.command import DEFAULT_CONTEXT, server_command
-from dspark.runtime.engine import LOOPBACK, claim_port, running
+from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import DEFAULT_CONTEXT, server_command
+from dspark.runtime.server.process import LOOPBACK, claim_port, running
 
 CHAT = "/v1/chat/completions"
 KINDS = ("whole", "stream", "anthropic", "schema", "long", "hang up")

@@ -18,10 +18,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from dspark.runtime.build import build, server_path
-from dspark.runtime.client import Client
-from dspark.runtime.command import Launch, server_command
-from dspark.runtime.engine import LOOPBACK, claim_port
+from dspark.runtime.engine.build import build, server_path
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import LOOPBACK, claim_port
 
 TURNS, PROMPT_TOKENS = 9, 256
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

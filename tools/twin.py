@@ -12,13 +12,13 @@ from typing import Any
 import gguf
 import numpy as np
 
-from dspark.cli.console import REPORTER
 from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import Weights
 from dspark.convert.writer import PlannedTensor, write_gguf
+from dspark.runtime.console import REPORTER
 
 TARGET = Dimensions(42, 2048, 6144, 16, 2, 128, 130560, 131072, 1e-6, 5e6, Config(Path(), {}))
 DRAFT_LAYERS, RANK, MASK = 5, 256, 75982

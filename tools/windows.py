@@ -9,13 +9,13 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from dspark.cli.console import REPORTER
-from dspark.runtime.build import PATCHED_FLAGS, SERVER
-from dspark.runtime.client import Client
-from dspark.runtime.command import Launch, server_command
-from dspark.runtime.compiling import compile_tree
-from dspark.runtime.engine import LOOPBACK, claim_port, running
-from dspark.runtime.source import update_tree
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import PATCHED_FLAGS, SERVER
+from dspark.runtime.engine.cmake import compile_tree
+from dspark.runtime.engine.source import update_tree
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import LOOPBACK, claim_port, running
 
 FORMATS = Path(__file__).resolve().parent.parent / "tests/formats"
 COMPILER = "x86_64-w64-mingw32-g++-posix"

@@ -1,4 +1,4 @@
-// Stands in for libvulkan and libcuda, as far as runtime/probe.py goes. With CRASH, the driver is broken.
+// Stands in for libvulkan and libcuda, as far as runtime/host/gpu_probe.py goes. With CRASH, the driver is broken.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>

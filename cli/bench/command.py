@@ -1,0 +1,161 @@
+"""bench."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.cli import options
+from dspark.cli.bench.plot import check_plot_path, write_plot
+from dspark.cli.bench.table import describe
+from dspark.cli.bench.verdict import verdict
+from dspark.cli.options import RunOptions
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import build
+from dspark.runtime.engine.gpu_build import build_for_gpu
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.host.cpu import default_threads, processor_name
+from dspark.runtime.host.memory import memory_bandwidth
+from dspark.runtime.launch.start import proven
+from dspark.runtime.measure.backends import on_each_backend, remember_order
+from dspark.runtime.measure.baseline import Stock, known_flags
+from dspark.runtime.measure.baseline_files import stock_files
+from dspark.runtime.measure.bench import Bench, Entry
+from dspark.runtime.measure.prompts import load_prompts, questions
+from dspark.runtime.measure.summary import summarize
+from dspark.runtime.measure.timing import FEWEST_TOKENS
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
+from dspark.runtime.server import arguments
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
+
+JSON_VERSION = 1
+SMALLEST_CONTEXT = 256
+OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file", "--model", "-m", "--model-draft", "-md")
+
+
+def bench(
+    context: typer.Context,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
+    ] = None,
+    stock: Annotated[bool, typer.Option("--stock", help="Also time unpatched llama.cpp, at its best setting.")] = False,
+    compare_backends: Annotated[
+        bool, typer.Option("--compare-backends", help="Time the CPU and each GPU; auto then uses the fastest.")
+    ] = False,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your own: text with one on each line, or JSON Lines.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf file.")] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0, help="About how long to measure.")] = 120,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=FEWEST_TOKENS, max=2**30, help="Per reply. Default: what fits the time, to 128."),
+    ] = None,
+    system_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The prompt kept over a restart; 0 for none. Default: what fits the time, to 2000."
+        ),
+    ] = None,
+    draft: options.DraftOption = None,
+    no_draft: options.NoDraftOption = False,
+    draft_length: options.DraftLengthOption = "auto",
+    ctx: options.ContextOption = DEFAULT_CONTEXT,
+    threads: options.ThreadsOption = None,
+    backend: options.BackendOption = Backend.auto,
+) -> None:
+    """Measure the speed on this machine, with and without the draft. Arguments after -- go to llama-server.
+
+    \b
+      dspark bench demo
+      dspark bench --compare-backends
+      dspark bench --stock --plot speed.png
+      dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
+    """
+    if compare_backends and backend != Backend.auto:
+        raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
+    backend = Backend.cpu if compare_backends else backend
+    runs = [
+        RunOptions(model, draft, no_draft, draft_length, ctx, threads, backend) for model in models or [DEFAULT_MODEL]
+    ]
+    extra = context.meta[options.ENGINE_ARGUMENTS]
+    _check_arguments(extra, stock, seconds, ctx)
+    if plot:
+        check_plot_path(plot)
+    asked = load_prompts(prompts)
+    for run in runs:
+        find_model(run.model)  # a mistyped name shows before the first model is converted
+
+    prepared = [proven(replace(run.prepare(), extra=extra), REPORTER) for run in runs]
+    groups = [on_each_backend(launch) if compare_backends else [launch] for launch in prepared]
+    origins = [run for run, group in zip(runs, groups, strict=True) for _ in group]
+    launches = _with_distinct_names([launch for group in groups for launch in group])
+    if arguments.is_simulated(extra) and not all(launch.draft for launch in launches):
+        raise DsparkError("Simulated acceptance needs a draft for every model.", "Give one with --draft.")
+    engine = build(reporter=REPORTER)
+    entries = [
+        Entry(launch, _stock(run, launch) if stock else None) for run, launch in zip(origins, launches, strict=True)
+    ]
+
+    REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
+    cores = threads or default_threads()
+    bandwidth = memory_bandwidth(cores)
+    found = Bench(engine, asked, REPORTER, max_tokens, system_tokens).run(entries, seconds)
+    summaries = summarize(found, questions(asked), bandwidth)
+    report = {
+        "version": JSON_VERSION,
+        "machine": {"processor": processor_name(), "threads": cores, "bandwidth_bytes_per_second": bandwidth},
+        "prompts": str(prompts or "model-written"),
+        "engine_arguments": extra,
+        "models": summaries,
+        "verdict": verdict(summaries),
+    }
+    print(json.dumps(report, indent=1) if as_json else describe(report), flush=True)
+    if compare_backends and not extra:  # with other arguments, it is not what chat and serve would run
+        for run, launch in zip(runs, prepared, strict=True):
+            own = [summary for summary, origin in zip(summaries, origins, strict=True) if origin is run]
+            remember_order(launch.name, find_model(run.model).source.key(), own)
+    if plot:
+        write_plot(report, plot)
+
+
+def _check_arguments(extra: Sequence[str], stock: bool, seconds: float, context: int) -> None:
+    given = arguments.flags(extra)
+    if taken := [flag for flag in OUR_FLAGS if flag in given]:
+        raise DsparkError(f"bench sets {taken[0]} for each server itself.", "Leave it out; name models before --.")
+    if stock and arguments.SYNTHETIC_LENGTH in given:
+        raise DsparkError(
+            f"{arguments.SYNTHETIC_LENGTH} cannot be cut to each of stock's draft lengths.", f"Use {arguments.RATES}."
+        )
+    if not math.isfinite(seconds):
+        raise DsparkError(f"--seconds {seconds} is not a time.", "Use a number such as 120.")
+    if context < SMALLEST_CONTEXT:
+        raise DsparkError(f"--ctx {context} is too small to measure in.", f"Use at least {SMALLEST_CONTEXT}.")
+
+
+def _with_distinct_names(launches: Sequence[Launch]) -> list[Launch]:
+    names = [launch.name for launch in launches]
+    return [
+        replace(launch, name=f"{launch.name} #{place}") if names.count(launch.name) > 1 else launch
+        for place, launch in enumerate(launches, 1)
+    ]
+
+
+def _stock(run: RunOptions, launch: Launch) -> Stock:
+    engine = build_for_gpu(launch.backend, True, REPORTER) if launch.gpu else build(stock=True, reporter=REPORTER)
+    model = find_model(run.model)
+    target, draft = stock_files(
+        engine, launch, model.source, find_model(run.draft).source if run.draft else model.draft
+    )
+    known = known_flags(engine)
+    if unknown := [flag for flag in arguments.flags(launch.extra) if flag not in known]:
+        REPORTER.note(f"Stock llama.cpp runs without {', '.join(unknown)}, which it does not have.")
+    extra = arguments.keeping(launch.extra, known.__contains__)
+    extra = ["--device", launch.gpu.device, *extra] if launch.gpu else extra
+    return Stock(engine, target, draft, launch.lookup, launch.context, launch.threads, extra)

@@ -1,0 +1,91 @@
+"""fetch, convert and build."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.cli.options import BackendOption, ModelArgument
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import build as build_engine
+from dspark.runtime.engine.gpu_build import build_for_gpu
+from dspark.runtime.engine.source import fetch_source
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import GPU_BACKENDS, Backend
+from dspark.runtime.launch.gpu import gpus_worth_trying, note_passed_over
+from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
+from dspark.runtime.models.store import convert_to, stored_gguf
+
+
+def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
+    """Download and verify a model, its draft and the engine's source, for use offline. Prints the models' paths."""
+    found = find_model(model)
+    for source in (found.source, found.draft):
+        if source and not isinstance(source, DemoDraft):
+            with source.opened() as path:
+                print(path, flush=True)
+    fetch_source(load_lockfile().engine, REPORTER)
+
+
+def convert(
+    model: ModelArgument = DEFAULT_MODEL,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write this one file, not to dspark's store.")
+    ] = None,
+    file_type: Annotated[
+        str | None,
+        typer.Option(
+            "--type",
+            metavar="TYPE",
+            help="w4, portable, q8_0, bf16, f16 or f32. Default: w4 for AWQ checkpoints and drafts, q8_0 for others.",
+        ),
+    ] = None,
+    head: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Type of the embedding and output head; bf16 keeps them as they are."),
+    ] = None,
+    target: Annotated[str | None, typer.Option(metavar="MODEL", help="The target of a draft.")] = None,
+) -> None:
+    """Convert a target, an AWQ checkpoint or a draft to GGUF. Prints each file's path."""
+    from dspark.convert.conversion import check_output, check_types
+
+    file_type, head = file_type and file_type.lower(), head and head.lower()
+    check_types(file_type, head)
+    found = find_model(model, unquantized=file_type not in (None, "w4", "portable"))
+    if found.source.is_gguf:
+        raise DsparkError(
+            f"{model} is a file, and convert takes a checkpoint folder.",
+            f"A GGUF file runs as it is: dspark chat {model}",
+        )
+    its_target = find_model(target).source if target else found.target
+
+    if output:
+        check_output(output)
+        convert_to(found.source, output, file_type, head, its_target)
+        print(output)
+        return
+    print(stored_gguf(found.source, file_type, head, its_target), flush=True)
+    if found.draft:
+        # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
+        draft_type = {"w4": None, "portable": "q8_0"}.get(file_type or "w4", file_type)
+        print(stored_gguf(found.draft, draft_type, target=found.source))
+
+
+def build(
+    backend: BackendOption = Backend.auto,
+    stock: Annotated[bool, typer.Option("--stock", help="Leave out our patches, for a baseline.")] = False,
+) -> None:
+    """Compile the engine, unless it is already built. Prints the folder that holds llama-server."""
+    print(_engine(backend, stock))
+
+
+def _engine(backend: Backend, stock: bool) -> Path:
+    if backend in GPU_BACKENDS:
+        return build_for_gpu(backend, stock, REPORTER)
+    for candidate in gpus_worth_trying(GPU_BACKENDS, REPORTER) if backend == Backend.auto else ():
+        try:
+            return build_for_gpu(candidate, stock, REPORTER, retries=False)
+        except DsparkError as error:
+            note_passed_over(candidate, error, REPORTER)
+    return build_engine(stock, REPORTER)

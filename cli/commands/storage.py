@@ -1,0 +1,132 @@
+"""list, rm and clean."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.runtime.console import REPORTER, printable
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import human_size
+from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.models import inventory
+from dspark.runtime.models.cleanup import old_builds, pair_members, stored_for
+from dspark.runtime.models.hub import unpin_repository
+from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, InUse, Stored
+
+
+def list_models() -> None:
+    """Show the stored models and downloaded checkpoints, with their sizes."""
+    lock = load_lockfile()
+    models, downloads = inventory.stored_models(lock), inventory.downloads(lock)
+    linked = {model.path.resolve() for model in models}
+    shown = [model for model in models if model.path.exists()]
+    shown += [download for download in downloads if download.path.resolve() not in linked]
+
+    rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART OF", "PATH")]
+    for item in sorted(shown, key=lambda item: item.name.lower()):
+        pairs = ",".join(name for name in lock.pairs if item.name in pair_members(lock, name))
+        size = item.size or inventory.size_of(item.path.resolve())
+        rows.append((item.name, item.kind, human_size(size), pairs or "-", _short(item.path)))
+    if shown:
+        print(_table(rows), flush=True)
+    else:
+        REPORTER.note("No models are stored. To get a small one: dspark chat demo")
+
+    groups = {
+        "models": models,
+        "downloads": downloads,
+        "engines": inventory.engines() + inventory.engine_sources(lock),
+        "prompt state": inventory.prompt_states(),
+    }
+    if totals := [f"{name} {human_size(size)}" for name, items in groups.items() if (size := _size(items))]:
+        REPORTER.note(f"\nIn all: {', '.join(totals)}.")
+
+
+def remove(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL", help="A name or a path that dspark list shows, or a folder.")
+    ],
+) -> None:
+    """Free what dspark stored for a model: its GGUF files and its downloads. Your own files stay."""
+    lock = load_lockfile()
+    stored = inventory.stored_models(lock) + inventory.downloads(lock)
+    leaving = [model.lower() for model in models]
+    chosen = {item.path: item for model in models for item in stored_for(model, stored, lock, leaving)}
+    # A link and the downloaded file behind it are one model.
+    targets = {path.resolve() for path in chosen}
+    items = [item for item in stored if item.path.resolve() in targets]
+
+    with inventory.claimed(items):
+        freed = sum(map(_free, items))
+    still_stored = {item.repo for item in stored if item not in items}
+    for repo in {item.repo for item in items if item.repo} - still_stored:
+        unpin_repository(repo)
+    print(f"Freed {human_size(freed)}.")
+
+
+def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it without asking.")] = False) -> None:
+    """Offer to free old builds, downloaded checkpoints and saved prompt state. Converted models keep running."""
+    lock = load_lockfile()
+    downloads = inventory.downloads(lock)
+    groups = {
+        "Old builds": old_builds(lock),
+        "Downloaded checkpoints, needed only to convert": [item for item in downloads if item.kind == CHECKPOINT],
+        "Unfinished files": [item for item in downloads if item.kind == UNFINISHED] + inventory.abandoned_conversions(),
+        "Saved prompt state": inventory.prompt_states(),
+    }
+    converted = {model.repo for model in inventory.stored_models(lock) if model.kind != READY_FILE}
+    offers = {title: idle for title, items in groups.items() if (idle := list(filter(_is_idle, items)))}
+    if not offers:
+        print("There is nothing to free.")
+        return
+
+    can_ask = bool(sys.stdin) and sys.stdin.isatty()
+    freed = 0
+    for title, items in offers.items():
+        REPORTER.note(f"{title}:\n{_table([_offer(item, converted) for item in items])}")
+        if yes or (can_ask and typer.confirm(f"Free {human_size(_size(items))}?", err=True)):
+            for item in items:
+                with inventory.claimed([item]):
+                    freed += _free(item)
+    if not (yes or can_ask):
+        raise DsparkError("Nothing was freed, as there is no terminal to ask in.", "To free all of it, add --yes.")
+    print(f"Freed {human_size(freed)}.")
+
+
+def _is_idle(item: Stored) -> bool:
+    try:
+        with inventory.claimed([item]):
+            return True
+    except InUse as error:
+        REPORTER.note(f"{error.cause} It stays.")
+        return False
+
+
+def _offer(item: Stored, converted: set[str | None]) -> tuple[str, ...]:
+    is_unused = item.kind == CHECKPOINT and item.repo not in converted
+    return "", item.name, human_size(item.size), _short(item.path) + " (not converted yet)" * is_unused
+
+
+def _free(item: Stored) -> int:
+    freed = inventory.free(item)
+    REPORTER.note(f"Removed {item.name} ({item.kind}, {human_size(freed)}).")
+    return freed
+
+
+def _size(items: list[Stored]) -> int:
+    return sum(item.size for item in items)
+
+
+def _short(path: Path) -> str:
+    """As a shell would take it."""
+    home = os.path.expanduser("~")
+    return f"~/{path.relative_to(home)}" if os.name != "nt" and path.is_relative_to(home) else str(path)
+
+
+def _table(rows: list[tuple[str, ...]]) -> str:
+    """One line a row, whatever the terminal's width, so that a path can be copied."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)

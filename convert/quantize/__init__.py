@@ -1,0 +1,1 @@
+"""Rounds a 16-bit model to fewer bits."""

@@ -1,0 +1,191 @@
+"""Quantizes a checkpoint or a GGUF file: to `w4` here, and to llama.cpp's types through the engine."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from dspark.convert.checkpoint import Checkpoint
+from dspark.convert.conversion import check_output, convert
+from dspark.convert.draft import Target
+from dspark.convert.quantize.balance import Balance, balance_layers
+from dspark.convert.quantize.importance import HEAD, Importance, fitted_to, read_importance
+from dspark.convert.quantize.recipe import NEED_IMPORTANCE, Recipe, built_in_text
+from dspark.convert.quantize.w4 import count_fallbacks, plan_w4
+from dspark.convert.stored import StoredModel
+from dspark.convert.weights import Weights
+from dspark.convert.writer import FILE_TYPES, PlannedTensor, require_room, write_gguf
+from dspark.runtime.engine.build import IMATRIX, QUANTIZE, build
+from dspark.runtime.engine.programs import measure_importance, quantized_size, run_quantizer
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import write_error
+from dspark.runtime.modelfile.draft_match import check_draft_matches, traits_of
+from dspark.runtime.modelfile.header import FORMAT_VERSION
+from dspark.runtime.progress import SILENT, Reporter
+
+TWICE = "Quantizing twice adds the errors of both; start from the 16-bit model if you can."
+
+
+def quantize(
+    model: Path,
+    output: Path,
+    recipe: Recipe,
+    target: Path | None = None,
+    source: str | None = None,
+    reporter: Reporter = SILENT,
+) -> None:
+    """Writes `output` whole, or not at all. No other process may be quantizing to it.
+
+    `model` and a draft's `target` are checkpoint folders or GGUF files. `source` is recorded as by `convert`, unless
+    the model is a file that records its own.
+    """
+    check_output(output, target)
+    for role, path in (("model", model), ("importance matrix", recipe.imatrix)):
+        if path and output.exists() and output.samefile(path):
+            raise DsparkError(f"{output} is the {role} that was given.", "Name another output.")
+    given = read_importance(recipe.imatrix) if recipe.imatrix else {}
+    source = source or (model.resolve().name if model.is_dir() else model.stem)
+
+    with _work_folder(output) as work:
+        job = _Job(recipe, output, work, source, reporter)
+        stored = job.open_checkpoint(model, target) if model.is_dir() else job.open_file(model, target)
+        importance = fitted_to(stored.header, job.name, given, recipe.imatrix) if recipe.imatrix else {}
+        head = _target_head(stored, job.name, target, reporter) if target else None
+        if recipe.file_type == "w4":
+            job.write_w4(stored, importance, head)
+        else:
+            job.write_stock(stored)
+
+
+@contextmanager
+def _work_folder(output: Path) -> Iterator[Path]:
+    """Beside the output, as the temporary folder is often small. Only a killed process leaves it behind."""
+    work = output.with_name(f".{output.name}.0.partial")  # named like a partial file, so that `clean` finds it
+    shutil.rmtree(work, ignore_errors=True)
+    try:
+        try:
+            work.mkdir(parents=True)
+        except OSError as error:
+            raise write_error(output, error) from error
+        yield work
+    finally:
+        shutil.rmtree(work, ignore_errors=True)
+
+
+def _target_head(draft: StoredModel, name: str, path: Path, reporter: Reporter) -> Weights | None:
+    target = Target.open(path, reporter)
+    taps = [layer - 1 for layer in draft.header.model_field("target_layers") or []]
+    check_draft_matches(name, traits_of(draft.header), taps, target.name, target.traits)
+    return target.head
+
+
+@dataclass(frozen=True)
+class _Job:
+    recipe: Recipe
+    output: Path
+    work: Path
+    source: str
+    reporter: Reporter
+
+    @property
+    def name(self) -> str:
+        return self.source.partition("@")[0].rpartition("/")[2]
+
+    @property
+    def title(self) -> str:
+        return f"Quantizing {self.name} to {self.recipe.file_type}"
+
+    def open_checkpoint(self, folder: Path, target: Path | None) -> StoredModel:
+        checkpoint = Checkpoint(folder)
+        if checkpoint.is_draft:
+            self.recipe.check_for_draft()
+        if checkpoint.is_quantized:
+            self.reporter.note(
+                f"Warning: {folder} already holds 4-bit AWQ weights. {TWICE} dspark convert keeps them exactly."
+            )
+        # The checkpoint's own type loses nothing. For AWQ weights, F16 comes closest.
+        (commonest, _), *_ = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common() or [("", 0)]
+        file_type = commonest.lower() if commonest in ("BF16", "F32") and not checkpoint.is_quantized else "f16"
+        converted = self.work / f"{file_type}.gguf"
+        convert(folder, converted, file_type, None, target, self.source, self.reporter)
+        return StoredModel(converted)
+
+    def open_file(self, path: Path, target: Path | None) -> StoredModel:
+        model = StoredModel(path)
+        if model.is_draft:
+            self.recipe.check_for_draft()
+        elif target:
+            raise DsparkError(f"--target is for drafts, and {path} is not one.", "Leave out --target.")
+        if model.quantized_type:
+            self.reporter.note(f"Warning: {path} is already quantized, to {model.quantized_type}. {TWICE}")
+        return model
+
+    def write_w4(self, model: StoredModel, importance: Importance, head: Weights | None) -> None:
+        outline = plan_w4(model, {}, Balance(), head)
+        require_room(self.output, _header_bytes(model) + sum(tensor.n_bytes for tensor in outline))
+        if n_fallbacks := count_fallbacks(outline):
+            self.reporter.note(f"{n_fallbacks} tensors take a larger type: w4 needs matrices with widths of 256.")
+        if model.is_draft and not head and HEAD not in model.weights:
+            self.reporter.note("With --target, the draft would get a 4-bit copy of its target's head, and run faster.")
+
+        if measured := self._calibrate(model):
+            importance = fitted_to(model.header, self.name, read_importance(measured), measured)
+        tensors = plan_w4(model, importance, balance_layers(model, importance, self.reporter), head)
+        self._write(model, FILE_TYPES["w4"], tensors, self.title)
+
+    def write_stock(self, model: StoredModel) -> None:
+        engine, file_type = build(reporter=self.reporter, tools=[QUANTIZE]), self.recipe.file_type
+        options: list[object] = ["--allow-requantize"]
+        if model.is_draft:
+            options += ["--tensor-type", "^markov_w=q8_0"]  # only a few rows are read per token
+        # The engine's file is copied, to put its metadata in the order that a warm start needs.
+        require_room(self.output, 2 * (_header_bytes(model) + quantized_size(engine, model.path, file_type, options)))
+
+        if imatrix := self.recipe.imatrix or self._calibrate(model):
+            options += ["--imatrix", imatrix.absolute()]
+        run_quantizer(engine, model.path, self.work / "quantized.gguf", file_type, options, self.title, self.reporter)
+        result = StoredModel(self.work / "quantized.gguf")
+        tensors = [PlannedTensor(name, weights, weights.encoding) for name, weights in result.weights.items()]
+        self._write(model, result.header.fields["general.file_type"], tensors, f"Writing {self.output.name}")
+
+    def _text(self, model: StoredModel) -> tuple[str, str] | None:
+        """The name and the contents of the text to calibrate on, if any."""
+        if self.recipe.text:
+            return self.recipe.text
+        is_needed = self.recipe.file_type in ("w4", *NEED_IMPORTANCE) and not (self.recipe.imatrix or model.is_draft)
+        return built_in_text() if is_needed else None
+
+    def _calibrate(self, model: StoredModel) -> Path | None:
+        if not (text := self._text(model)):
+            return None
+        name, contents = text
+        copy, imatrix = self.work / "text.txt", self.work / "imatrix.gguf"
+        copy.write_bytes(contents.encode())
+        measure_importance(
+            build(reporter=self.reporter, tools=[IMATRIX]), model.path, copy, name, imatrix, self.reporter
+        )
+        return imatrix
+
+    def _write(self, model: StoredModel, type_id: int, tensors: list[PlannedTensor], title: str) -> None:
+        # No hash of the vocabulary is added to another converter's file, whose padding tokens may differ from ours.
+        changes: dict[str, Any] = {
+            "general.file_type": type_id,
+            "general.quantization_version": gguf.GGML_QUANT_VERSION,
+            "dspark.format_version": FORMAT_VERSION,
+            "dspark.type": self.recipe.file_type,
+            "dspark.source": model.header.fields.get("dspark.source", self.source),
+        }
+        if self.recipe.imatrix:
+            changes["quantize.imatrix.file"] = self.recipe.imatrix.name.encode(errors="replace")
+        elif text := self._text(model):
+            changes["quantize.imatrix.dataset"] = text[0].encode(errors="replace")
+        write_gguf(self.output, model.architecture, model.fields(changes), tensors, title, self.reporter)
+
+
+def _header_bytes(model: StoredModel) -> int:
+    return min(stored.offset for stored in model.header.tensors.values())

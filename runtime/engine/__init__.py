@@ -1,0 +1,1 @@
+"""llama.cpp with our patches: its source, its toolchains and its build."""

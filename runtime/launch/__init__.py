@@ -1,0 +1,1 @@
+"""From settings to a `Launch`, and from that to a running server."""

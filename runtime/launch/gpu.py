@@ -1,0 +1,59 @@
+"""Gets a GPU ready: its engine built and loaded, and the device found in the engine's list."""
+
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+from dspark.runtime.engine.build import server_path
+from dspark.runtime.engine.gpu_build import build_for_gpu
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host import gpu_probe
+from dspark.runtime.host.backends import Backend, Gpu
+from dspark.runtime.host.gpus import PROBE_SECONDS, Device, best_device, find_devices
+from dspark.runtime.progress import Reporter
+
+DEVICE_PREFIXES = {Backend.vulkan: "Vulkan", Backend.cuda: "CUDA", Backend.hip: "ROCm", Backend.metal: "MTL"}
+
+
+def open_gpu(backend: Backend, is_named: bool, reporter: Reporter) -> Gpu:
+    """Only a backend that the user has named may run on a software rasteriser, or compile again after failing to."""
+    device = best_device(backend, allows_software=is_named)
+    return listed_gpu(backend, build_for_gpu(backend, reporter=reporter, retries=is_named), device)
+
+
+def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
+    command = [str(server_path(engine)), "--list-devices"]
+    try:
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS, check=False
+        )
+        output = (result.stdout + result.stderr).decode(errors="replace")
+    except subprocess.TimeoutExpired:
+        output = ""
+    pattern = rf"^ +({DEVICE_PREFIXES[backend]}\d+): (.*) \(\d+ MiB, (\d+) MiB free\)"
+    listed = re.findall(pattern, output, re.MULTILINE)
+    # A variable may have hidden the best device from the engine, which must not then be left with a rasteriser.
+    for known in (known for known in find_devices(backend) if known.is_software <= device.is_software):
+        for label, name, free in listed:
+            if known.name in name:
+                return Gpu(backend, engine, label, name, int(free) << 20, known.kind == gpu_probe.DISCRETE)
+    raise DsparkError(
+        f"The {backend} backend did not load, or cannot use {device.name}.",
+        f"Update the GPU's driver. This may say more: {' '.join(command)}",
+    )
+
+
+def gpus_worth_trying(order: Sequence[Backend], reporter: Reporter) -> Iterator[Backend]:
+    """For auto: those that come before the CPU, and have real hardware."""
+    for backend in takewhile(lambda backend: backend != Backend.cpu, order):
+        try:
+            if any(not device.is_software for device in find_devices(backend)):
+                yield backend
+        except DsparkError as error:
+            note_passed_over(backend, error, reporter)
+
+
+def note_passed_over(backend: Backend, error: DsparkError, reporter: Reporter) -> None:
+    reporter.note(f"Not using {backend}. {error}")

@@ -1,0 +1,79 @@
+"""models.lock, as frozen dataclasses."""
+
+import os
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.errors import DsparkError
+
+
+@dataclass(frozen=True)
+class PinnedFile:
+    size: int | None = None
+    sha256: str | None = None
+    git_sha1: str | None = None
+    """The only hash that the Hub gives for a small file."""
+
+
+@dataclass(frozen=True)
+class PinnedCheckpoint:
+    repo: str
+    revision: str
+    licence: str | None
+    files: dict[str, PinnedFile]
+
+
+@dataclass(frozen=True)
+class Pair:
+    target: str
+    draft: str
+    unquantized: str | None = None
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    package: str
+    version: str
+    folder: str
+    licence: str
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class Lockfile:
+    engine: EngineSource
+    pairs: dict[str, Pair]
+    checkpoints: dict[str, PinnedCheckpoint]
+    notices: dict[str, str] = field(default_factory=dict)
+    """By checkpoint: what a user must know of its licence before downloading it."""
+    incomplete: frozenset[str] = frozenset()
+    """The checkpoints that have more files than the lock lists."""
+
+
+def load_lockfile() -> Lockfile:
+    """The packaged lock, or the file that DSPARK_LOCK names."""
+    path = Path(os.environ.get("DSPARK_LOCK") or paths.LOCK)
+    try:
+        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        entries = data["checkpoints"]
+        incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
+        checkpoints = {
+            name: PinnedCheckpoint(
+                entry["repo"],
+                entry["revision"],
+                entry.get("licence"),
+                {file: PinnedFile(**pin) for file, pin in entry["files"].items()},
+            )
+            for name, entry in entries.items()
+        }
+        pairs = {name: Pair(**pair) for name, pair in data.get("pairs", {}).items()}
+        notices = {name: entry["notice"] for name, entry in entries.items() if "notice" in entry}
+        return Lockfile(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DsparkError(
+            f"Cannot read the lock file {path}: {type(error).__name__}: {error}",
+            "Correct it, or unset DSPARK_LOCK to use the packaged one.",
+        ) from error

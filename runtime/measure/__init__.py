@@ -1,0 +1,1 @@
+"""Speed and quality, measured and returned as data."""

@@ -1,0 +1,91 @@
+"""Reads the text and JSON Lines files that users write."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.text import read_text
+
+RECORD_VERSION = 1
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+PROMPT_KEYS = ("prompt", "question", "text", "turns")
+_BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*")
+"""With comments, code fences, and the byte-order marks of files that were joined."""
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    """The file and line, for messages."""
+    fields: dict[str, Any]
+
+    def wrong(self, problem: str, remedy: str) -> DsparkError:
+        return DsparkError(f"{self.place}: {problem}.", remedy)
+
+    @property
+    def kind(self) -> str:
+        kind = str(self.fields.get("kind") or self.fields.get("category") or "")
+        return "".join(filter(str.isprintable, " ".join(kind.lower().split()))) or "own"
+
+    @property
+    def messages(self) -> list[Message]:
+        if (given := self.fields.get("messages")) is not None:
+            if not isinstance(given, list) or not all(isinstance(m, dict) and "role" in m for m in given):
+                raise self.wrong('"messages" is not a list of messages', 'Give each a "role" and a "content".')
+            # A training example ends with the reply, which the engine would only continue.
+            asked = given[:-1] if given and given[-1]["role"] == "assistant" else given
+            if asked:
+                return asked
+        prompt = next((self.fields[key] for key in PROMPT_KEYS if self.fields.get(key)), None)
+        prompt = prompt[0] if isinstance(prompt, list) else prompt
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise self.wrong("there is no prompt", 'Write it as {"prompt": "TEXT"}, or give "messages".')
+        turns = (("system", self.fields.get("system")), ("user", prompt))
+        return [{"role": role, "content": str(text)} for role, text in turns if text]
+
+
+def read_records(path: Path, noun: str) -> Sequence[Record]:
+    """JSON Lines, a JSON list, or text with a prompt on each line. `noun` says what the file should hold."""
+    text = read_text(path)
+    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"|\s*\[\s*"', text):
+        found = list(_json_values(path, text))
+    else:
+        lines = (line.strip().strip("\ufeff\x1a") for line in text.split("\n"))
+        found = [(f"{path}, line {number}", line) for number, line in enumerate(lines, 1) if line]
+    if not found:
+        raise DsparkError(f"{path} holds no {noun}.", "Write one on each line.")
+    return [_record(place, value) for place, value in found]
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    decoder, at, line, counted = json.JSONDecoder(strict=False), 0, 1, 0
+    while (at := _BETWEEN_VALUES.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise DsparkError(
+                f"{path}, line {line}: this is not valid JSON ({error}).",
+                "Write one JSON object on each line, with straight double quotes.",
+            ) from error
+        if isinstance(value, list):
+            yield from ((f"{path}, line {line}, item {number}", item) for number, item in enumerate(value, 1))
+        else:
+            yield f"{path}, line {line}", value
+
+
+def _record(place: str, value: Any) -> Record:
+    # Half of a surrogate pair is valid JSON to Python, but not to the engine.
+    value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    record = Record(place, {key.strip().lower(): item for key, item in fields.items()})
+    version = record.fields.get("dspark_version", RECORD_VERSION)
+    if version not in (RECORD_VERSION, str(RECORD_VERSION)):
+        raise record.wrong(f"it has version {version}, and this dspark reads {RECORD_VERSION}", "Upgrade dspark.")
+    return record

@@ -1,0 +1,85 @@
+"""Which stored files belong to a model, and which builds are out of date."""
+
+import difflib
+import os
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.engine.build import engine_folder, work_folder
+from dspark.runtime.engine.gpu_build import gpu_engine_folder, gpu_work_folder
+from dspark.runtime.engine.toolchain import system_compiler, zig_folder
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import GPU_BACKENDS
+from dspark.runtime.lockfile import Lockfile
+from dspark.runtime.models import inventory
+from dspark.runtime.models.inventory import UNREADABLE, Stored
+from dspark.runtime.models.resolve import DEMO_DRAFT
+
+
+def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:
+    """As in other commands, a pinned name wins over a folder of the same name. Nothing here asks the Hub."""
+    name, path = argument.lower(), Path(os.path.expanduser(argument))
+    if name in lock.pairs:
+        found = _stored_for_pair(name, stored, lock, leaving)
+    elif name in lock.checkpoints:
+        found = [item for item in stored if item.name == name and _is_pinned(item)]
+    elif argument and path.exists():
+        place = path.resolve()
+        found = [item for item in stored if item.path.resolve() == place]
+        source = place.name if path.is_dir() else path.stem
+        found = found or [item for item in stored if not item.repo and item.name == source]
+        if not found:
+            raise DsparkError(
+                f"dspark did not store {argument}, and has stored nothing for it.",
+                "rm never deletes your own files. dspark list shows what it can free.",
+            )
+    else:
+        found = [item for item in stored if name in _names(item)]
+    if found:
+        return found
+
+    close = difflib.get_close_matches(name, {item.name for item in stored}, n=1)
+    raise DsparkError(
+        f"Nothing is stored for '{argument}'.",
+        (f"Did you mean {close[0]}? " if close else "") + "dspark list shows what is.",
+    )
+
+
+def _stored_for_pair(pair: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:
+    """A draft stays while another stored model uses it."""
+    present = {item.name for item in stored}
+    staying = [name for name, other in lock.pairs.items() if name not in leaving and other.target in present]
+    names = pair_members(lock, pair).difference(*(pair_members(lock, name) for name in staying))
+    return [item for item in stored if item.name in names and _is_pinned(item)]
+
+
+def _is_pinned(item: Stored) -> bool:
+    """False for a file that came from the user's folder of the same name. The packaged draft has no repository."""
+    return bool(item.repo) or item.kind == UNREADABLE or item.name == DEMO_DRAFT
+
+
+def pair_members(lock: Lockfile, name: str) -> set[str]:
+    pair = lock.pairs[name]
+    return {member for member in (pair.target, pair.draft, pair.unquantized) if member}
+
+
+def _names(item: Stored) -> set[str]:
+    return {name.lower() for name in (item.name, item.repo, item.path.name, item.path.stem) if name}
+
+
+def old_builds(lock: Lockfile) -> list[Stored]:
+    current = [engine_folder(stock=False), engine_folder(stock=True), work_folder(stock=False)]
+    for backend in GPU_BACKENDS:
+        current += [gpu_engine_folder(backend), gpu_engine_folder(backend, stock=True), gpu_work_folder(backend)]
+    current.append(paths.home() / "sources" / f"{lock.engine.package}-{lock.engine.version}.tar.gz")
+    if not system_compiler():
+        current.append(zig_folder())
+    if chosen := os.environ.get("DSPARK_ENGINE"):
+        current.append(Path(chosen))
+    return [
+        item
+        for item in inventory.engines() + inventory.engine_sources(lock)
+        if not any(
+            path.resolve().is_relative_to(part.resolve()) for path in current for part in (item.path, *item.parts)
+        )
+    ]

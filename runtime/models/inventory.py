@@ -1,0 +1,198 @@
+"""Finds what we have stored. DSPARK_HOME may be any folder, so a file counts as ours only by its name and contents."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import ABANDONED_SECONDS
+from dspark.runtime.lockfile import Lockfile
+from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.models.download_records import Download, recorded_downloads
+
+MODEL_FILE = re.compile(r"(.+)-[0-9a-f]{12}\.gguf")
+PARTIAL_MODEL_FILE = re.compile(rf"\.{MODEL_FILE.pattern}\.\d+\.partial")
+ENGINE_FILE = re.compile(r"((?:dspark|stock)-[a-z]+-[0-9a-f]{12})(\.work|\.log)?")
+ZIG_FOLDER = re.compile(r"zig(-[\d.]+|\.partial)")
+PROMPT_FILE = re.compile(r"[0-9a-f]{12}")
+ORIGIN = re.compile(r"([^/]+/[^/]+)@\w+")
+CHECKPOINT, READY_FILE, UNFINISHED, UNREADABLE = "checkpoint", "gguf", "unfinished", "unreadable"
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    kind: str
+    path: Path
+    parts: tuple[Path, ...]
+    """The files and folders that freeing it deletes."""
+    repo: str | None = None
+    download: Download | None = None
+    locks: tuple[Path, ...] = ()
+    """Held by a process that is writing or reading it."""
+
+    @property
+    def size(self) -> int:
+        return sum(map(size_of, self.parts))
+
+
+def size_of(path: Path) -> int:
+    """A link counts for nothing, since deleting it frees nothing."""
+    with suppress(OSError):
+        if not path.is_symlink():
+            return sum(map(size_of, path.iterdir())) if path.is_dir() else path.stat().st_size
+    return 0
+
+
+def stored_models(lock: Lockfile) -> list[Stored]:
+    files = sorted(paths.home().glob("models/*.gguf"))
+    return [
+        model
+        for file in files
+        if (found := MODEL_FILE.fullmatch(file.name)) and (model := _model(file, found[1], lock))
+    ]
+
+
+def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
+    """`label` is NAME or NAME-TYPE."""
+    if file.is_symlink():
+        pinned = lock.checkpoints.get(label)
+        return Stored(label, READY_FILE, file, (file,), pinned.repo) if pinned else None
+    try:
+        fields = read_header(file, brief=True).fields
+        if not {"dspark.source", "dspark.type"} <= fields.keys():
+            fields = read_header(file).fields
+    except (OSError, DsparkError):
+        name = next((name for name in (label, label.rpartition("-")[0]) if name in lock.checkpoints), label)
+        return Stored(name, UNREADABLE, file, (file,)) if file.is_file() else None
+    if "dspark.source" not in fields:
+        return None
+
+    source, kind = str(fields["dspark.source"]), str(fields.get("dspark.type", READY_FILE))
+    if not (origin := ORIGIN.fullmatch(source)):
+        return Stored(source, kind, file, (file,))
+    names = [name for name, pinned in lock.checkpoints.items() if pinned.repo == origin[1]]
+    name = next((name for name in names if label in (name, f"{name}-{kind}")), names[0] if names else origin[1])
+    return Stored(name, kind, file, (file,), origin[1])
+
+
+def downloads(lock: Lockfile) -> list[Stored]:
+    """A downloaded GGUF file is a model in itself, and so stands apart from checkpoints."""
+    conversions = tuple(paths.home().glob("locks/*.lock"))
+    found = []
+    for download in recorded_downloads():
+        entries = {name: pinned.files for name, pinned in lock.checkpoints.items() if pinned.repo == download.repo}
+        groups: dict[tuple[str, str, Path], list[Path]] = {}
+        for file_name, file in (download.own_files() | download.partial_files()).items():
+            name = next((name for name in entries if file_name in entries[name]), next(iter(entries), download.repo))
+            if file.parent != download.folder:
+                group = (name, UNFINISHED, file)
+            elif file.suffix == ".gguf":
+                group = (name, READY_FILE, file)
+            else:
+                group = (name, CHECKPOINT, download.folder)
+            groups.setdefault(group, []).append(file)
+        locks = (download.lock, *conversions)
+        found += [Stored(*group, tuple(files), download.repo, download, locks) for group, files in groups.items()]
+    return found
+
+
+def abandoned_conversions() -> list[Stored]:
+    """Only a killed process leaves one behind."""
+    locks = tuple(paths.home().glob("locks/*.lock"))
+    return [
+        Stored(found[1], UNFINISHED, file, (file,), locks=locks)
+        for file in sorted(paths.home().glob("models/.*.partial"))
+        if (found := PARTIAL_MODEL_FILE.fullmatch(file.name)) and time.time() - file.stat().st_mtime > ABANDONED_SECONDS
+    ]
+
+
+def engines() -> list[Stored]:
+    """Each with its log, and with its work folder if the build did not finish."""
+    folder = paths.home() / "engines"
+    parts: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob("*")):
+        if found := ENGINE_FILE.fullmatch(path.name):
+            parts.setdefault(found[1], []).append(path)
+    return [
+        Stored(name, "engine", folder / name, tuple(files), locks=(folder / f"{name}.lock",))
+        for name, files in parts.items()
+    ]
+
+
+def engine_sources(lock: Lockfile) -> list[Stored]:
+    """Source archives, and the compilers that were downloaded for them."""
+    folder = paths.home() / "sources"
+    downloading, compiling = folder / "download.lock", paths.home().glob("engines/*.lock")
+    archives = sorted(folder.glob(f"{lock.engine.package}-*.tar.gz"))
+    compilers = [path.parent for path in sorted(folder.glob("zig*/ziglang")) if ZIG_FOLDER.fullmatch(path.parent.name)]
+    locks = (downloading, *compiling)
+    return [Stored(path.name, "source", path, (path,), locks=(downloading,)) for path in archives] + [
+        Stored(path.name, "compiler", path, (path,), locks=locks) for path in compilers
+    ]
+
+
+def prompt_states() -> list[Stored]:
+    folder = paths.home() / "prompts"
+    files = [file for file in folder.rglob("*") if file.is_file() and PROMPT_FILE.search(str(file.relative_to(folder)))]
+    return [Stored("prompts", "prompt state", folder, tuple(files))] if files else []
+
+
+def running_engine_files() -> dict[str, int]:
+    """By real path: the process of each running engine's folder, and of each file on its command line."""
+    import psutil
+
+    used = {}
+    for process in psutil.process_iter(["name"]):
+        if (process.info["name"] or "").startswith("llama-"):
+            with suppress(psutil.Error, OSError):
+                for path in (os.path.dirname(process.exe()), *process.cmdline()):
+                    used[os.path.realpath(os.path.join(process.cwd(), path))] = process.pid
+    return used
+
+
+class InUse(DsparkError):
+    pass
+
+
+@contextmanager
+def claimed(items: list[Stored]) -> Iterator[None]:
+    """Keeps other dspark processes off these items, or raises InUse."""
+    from filelock import FileLock, Timeout
+
+    running = running_engine_files()
+    for item in items:
+        if process := running.get(os.path.realpath(item.path)):
+            raise InUse(f"{item.name} is in use by a running engine (process {process}).", "Stop it, then try again.")
+    with ExitStack() as stack:
+        for path, name in {path: item.name for item in items for path in item.locks}.items():
+            try:
+                stack.enter_context(FileLock(path).acquire(blocking=False))
+            except Timeout as error:
+                raise InUse(
+                    f"Another dspark process may be working on {name}.", "Try again when it has finished."
+                ) from error
+        yield
+
+
+def free(item: Stored) -> int:
+    """Call it inside `claimed`. Returns the bytes that were freed."""
+    freed = 0
+    for path in item.parts:
+        # Time has passed since it was listed, perhaps at a question.
+        if item.download and path not in (item.download.own_files() | item.download.partial_files()).values():
+            continue
+        freed += size_of(path)
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    if item.download:
+        item.download.forget_if_gone()
+    return freed

@@ -1,0 +1,122 @@
+"""The llama-server command line for one or several models and their settings."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.engine.build import server_path
+from dspark.runtime.files import short_hash, whole_file
+from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
+
+DEFAULT_CONTEXT = 8192
+VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p", "0")
+"""llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
+REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
+REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    target: Path
+    draft: Path | None = None
+    draft_length: str = "auto"
+    context: int = DEFAULT_CONTEXT
+    threads: int | None = None
+    parallel: int = 1
+    extra: Sequence[str] = ()
+    """Passed to llama-server last, so they win."""
+    lookup: bool = False
+    """Without a draft, draft from the text so far."""
+    prompt_cache: Path | None = None
+    idle_seconds: int | None = None
+    origins: Sequence[str] = ()
+    gpu: Gpu | None = None
+    """Its engine then runs in place of the CPU's."""
+    may_leave_gpu: bool = False
+
+    @property
+    def backend(self) -> Backend:
+        return self.gpu.backend if self.gpu else Backend.cpu
+
+    @property
+    def alias(self) -> str:
+        """The name that requests use. llama-server gives the characters that are replaced a meaning."""
+        return re.sub(r"[,:\[\]*\x00-\x1f]", "_", self.name).strip() or "_"
+
+
+def server_command(engine: Path, launch: Launch, host: str, port: int) -> list[str]:
+    engine = _engine_for(engine, [launch])
+    own = [word for flag, value in _model_flags(engine, launch).items() for word in (f"--{flag}", value)]
+    return [str(server_path(engine)), "--alias", launch.alias, *own, *_shared_flags([launch], host, port)]
+
+
+def router_command(engine: Path, launches: Sequence[Launch], max_loaded: int, host: str, port: int) -> list[str]:
+    """A server that starts one more for each model when it is asked for. Settings are those of the first launch."""
+    engine, text = _engine_for(engine, launches), ""
+    for launch in launches:
+        text += f"[{launch.alias}]\n"
+        for flag, value in _model_flags(engine, launch).items():
+            quoted = json.dumps(value).replace("#", r"\u0023").replace(";", r"\u003b")  # or they start a comment
+            text += f"{flag} = {quoted}\n"
+    presets = paths.stored("presets") / f"{short_hash(text)}.ini"
+    with whole_file(presets) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+    routing = ["--models-preset", str(presets), "--models-max", str(max_loaded), "--models-fixed"]
+    return [str(server_path(engine)), *routing, *_shared_flags(launches, host, port)]
+
+
+def _engine_for(cpu_engine: Path, launches: Sequence[Launch]) -> Path:
+    """Launches that share a server share a backend, unless they are on the CPU."""
+    return next((launch.gpu.engine for launch in launches if launch.gpu), cpu_engine)
+
+
+def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
+    if launch.gpu:
+        device = launch.gpu.device
+        flags = {"device": device, "n-gpu-layers": "all"}
+        return flags | ({"spec-draft-device": device, "spec-draft-ngl": "all"} if launch.draft else {})
+    if any(has_module(engine, backend) for backend in GPU_BACKENDS):
+        return {"device": "none"} | ({"spec-draft-device": "none"} if launch.draft else {})
+    return {}
+
+
+def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
+    flags = {"model": str(launch.target)} | _device_flags(engine, launch)
+    if launch.draft:
+        flags |= {"model-draft": str(launch.draft), "spec-type": "draft-dspark"}
+    elif launch.lookup:
+        flags["spec-type"] = "ngram-simple"
+    else:
+        return flags
+    models = [(str(model), model.stat().st_size) for model in (launch.target, launch.draft) if model]
+    device = [launch.gpu.name] if launch.gpu else []
+    costs = paths.stored("costs") / f"{short_hash(engine.name, *models, launch.threads, launch.extra, *device)}.txt"
+    return flags | {"draft-length": launch.draft_length, "draft-costs": str(costs)}
+
+
+def _shared_flags(launches: Sequence[Launch], host: str, port: int) -> list[str]:
+    launch = launches[0]
+    flags = ["--host", host, "--port", str(port), "--no-ui", "--metrics", *REQUEST_LIMITS]
+    flags += ["--cors-origins", ",".join(launch.origins) or "localhost"]
+    if launch.origins:
+        flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out
+    flags += ["--ctx-size", str(launch.context), "--parallel", str(launch.parallel), "--kv-unified"]
+    flags += [*VENDOR_SAMPLING, *REPLY_BOUNDS]
+    # Fitting loads every model twice. A warm-up only delays the first request, but it shows at once if a GPU fails.
+    flags += ["--fit", "off", *([] if any(each.gpu for each in launches) else ["--no-warmup", "--lazy-mode", "on"])]
+    # Larger batches only make buffers larger. At llama.cpp's own --poll, threads spin on long after a reply.
+    flags += ["--batch-size", "512", "--poll", "2"]
+    # Prompts wait on disk instead, where the system's file cache holds them while there is memory to spare.
+    flags += ["--cache-ram", "0", "--no-cache-idle-slots"]
+    for flag, value in (
+        ("--prompt-dir", launch.prompt_cache),
+        ("--sleep-idle-seconds", launch.idle_seconds),
+        ("--threads", launch.threads),
+    ):
+        flags += [flag, str(value)] if value else []
+    return [*flags, *launch.extra]
