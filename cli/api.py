@@ -24,4 +24,4 @@ def load_llama(model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -
     # Path("./demo") has lost its dot, and must still mean the folder.
     found = find_model(model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model)))
     import_bindings(REPORTER)  # a clash with another llama_cpp shows before a long download
-    return open_llama(stored_gguf(found.source, target=found.target), REPORTER, **settings)
+    return open_llama(stored_gguf(found.source, target=found.target, reporter=REPORTER), REPORTER, **settings)

@@ -1,4 +1,4 @@
-"""Text as people save it."""
+"""Text as people save it: UTF-8, or the UTF-16 and UTF-32 of Windows tools, with or without a byte-order mark."""
 
 import io
 import json
@@ -7,13 +7,18 @@ from pathlib import Path
 from dspark.runtime.errors import DsparkError
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    return data.decode(json.detect_encoding(data), errors)
+
+
 def read_text(path: Path, limit: int = -1) -> str:
-    """Up to `limit` characters of a file in UTF-8, UTF-16 or UTF-32, with any line ends. A pipe will do."""
+    """Up to `limit` characters, with every kind of line end as a newline. A pipe will do."""
+    not_text = DsparkError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.")
     with path.open("rb") as file:
         try:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4])).read(limit)
         except UnicodeError as error:
-            raise DsparkError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.") from error
+            raise not_text from error
     if "\0" in text:
-        raise DsparkError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.")
+        raise not_text
     return text

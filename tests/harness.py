@@ -15,9 +15,8 @@ import psutil
 
 from dspark.convert.encodings import BY_ID
 from dspark.runtime.modelfile.header import read_header
-from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import Launch, server_command
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.process import LOOPBACK, Address, ServerProcess, claim_port, run_server
 
 ROOT = Path(__file__).parent.parent
 DSPARK = [sys.executable, "-P", "-c", "from dspark.cli.main import main; main()"]
@@ -78,7 +77,7 @@ def request(url, body=None, headers=None):
 
 @dataclass
 class Server:
-    engine: object
+    engine: ServerProcess
 
     def call(self, route, body=None):
         return request(self.engine.client.url + route, body)
@@ -109,10 +108,9 @@ def as_vector(listed, vocabulary):
 
 @contextmanager
 def serving(engine, log_folder, target, draft=None, *extra, **settings):
-    launch = Launch("test", target, draft, extra=tuple(map(str, extra)), **settings)
-    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
-    command = server_command(engine, launch, client.host, client.port)
-    with running(command, client, log_folder / f"{client.port}.log") as started:
+    launch = Launch("test", target, draft, extra=tuple(map(str, extra)), engine=engine, **settings)
+    address = Address(port=claim_port(LOOPBACK, 0))
+    with run_server(server_command(launch), address, log_folder / f"{address.port}.log") as started:
         yield Server(started)
 
 

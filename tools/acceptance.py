@@ -24,9 +24,9 @@ from dspark.runtime.engine.build import build
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT
-from dspark.runtime.server.client import Client, Summary
+from dspark.runtime.server.client import Summary
 from dspark.runtime.server.command import Launch, server_command
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.process import run_server
 
 SETTINGS = {
     "BF16, everything": ("bf16", ["--draft-candidates", "0", "--draft-window", "8192"]),
@@ -73,14 +73,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_drafts(Path(scratch))
         for title, (draft, flags) in SETTINGS.items():
-            launch = Launch("demo", stored_gguf(find_model("demo").source), Path(scratch, draft), arguments.length)
-            client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
+            launch = Launch(
+                "demo", stored_gguf(find_model("demo").source), Path(scratch, draft), arguments.length, engine=build()
+            )
             replies = defaultdict(list)
-            with running(
-                server_command(build(), launch, client.host, client.port) + flags, client, Path(scratch, "log")
-            ):
+            with run_server(server_command(launch) + flags) as server:
                 for prompt in prompts:
-                    *_, summary = client.chat(
+                    *_, summary = server.client.chat(
                         sampling | {"messages": [{"role": "user", "content": filler + prompt["prompt"]}]}
                     )
                     assert isinstance(summary, Summary)

@@ -26,8 +26,8 @@ from dspark.runtime.measure.baseline import PLAIN, Stock
 from dspark.runtime.measure.baseline_tuning import WARM_UP
 from dspark.runtime.measure.timing import timed_reply
 from dspark.runtime.server.arguments import RATES
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
-from dspark.runtime.server.private import our_server, private
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
+from dspark.runtime.server.process import run_server
 
 ROOT = Path(__file__).parent.parent
 TESTS = ("tests/patches/test_gpu_kernels.py", "tests/patches/test_gpu_models.py")
@@ -37,13 +37,18 @@ def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace
     """Tokens per second of each server in each turn, and milliseconds of the two steps."""
     stock_target, _ = write_twin(folder, True, options.layers)
     stock = Stock(stock_engine, stock_target, None, False, DEFAULT_CONTEXT, None, ("--device", gpu.device))
-    drafting = Launch("twin", *write_twin(folder, False, options.layers), extra=(RATES, VENDOR_RATES), gpu=gpu)
+    drafting = Launch(
+        "twin", *write_twin(folder, False, options.layers), extra=(RATES, VENDOR_RATES), engine=gpu.engine, gpu=gpu
+    )
     launches = {"plain": replace(drafting, draft=None, extra=()), "draft": drafting}
-    starts = {"stock": stock.server(PLAIN)} | {name: our_server(gpu.engine, own) for name, own in launches.items()}
+    commands = {"stock": stock.command(PLAIN)} | {name: server_command(own) for name, own in launches.items()}
 
     samples: dict[str, list[float]] = {}
     with ExitStack() as stack:
-        clients = {name: stack.enter_context(private(start)).client for name, start in starts.items()}
+        clients = {
+            name: stack.enter_context(run_server(command, is_stock=name == "stock")).client
+            for name, command in commands.items()
+        }
         for _ in range(1 + options.turns):
             for name, client in clients.items():
                 samples.setdefault(name, []).append(timed_reply(client, WARM_UP, options.tokens, ignore_eos=True).speed)
@@ -52,7 +57,7 @@ def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace
         timed = {}
         for length, file in costs.items():
             launch = replace(drafting, draft_length=str(length), extra=(*drafting.extra, "--draft-costs", str(file)))
-            timed[length] = stack.enter_context(private(our_server(gpu.engine, launch))).client
+            timed[length] = stack.enter_context(run_server(server_command(launch))).client
         for _ in range(1 + options.turns):
             for length, client in timed.items():
                 timed_reply(client, WARM_UP, options.tokens, ignore_eos=True)

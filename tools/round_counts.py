@@ -21,8 +21,8 @@ from dspark.runtime.host.backends import Backend
 from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.measure.baseline import Setting, Stock
 from dspark.runtime.server.arguments import RATES
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
-from dspark.runtime.server.private import Start, our_server, private
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
+from dspark.runtime.server.process import run_server
 
 COUNTERS = (
     *("Submissions", "Waits", "Dispatches", "Graphs built", "Graph parts run"),
@@ -33,10 +33,10 @@ VOCABULARY = 32640
 REPLY_TOKENS = (16, 56)
 
 
-def per_round(start: Start, totals: Path) -> list[float]:
+def per_round(command: list[str], is_stock: bool, totals: Path) -> list[float]:
     totals.write_bytes(bytes(8 * len(COUNTERS)))
     marks = []
-    with private(start) as server:
+    with run_server(command, is_stock=is_stock) as server:
         for tokens in (*REPLY_TOKENS, *REPLY_TOKENS):  # the first two only warm up
             body = {"prompt": [100], "n_predict": tokens, "temperature": 0, "seed": 1, "ignore_eos": True}
             timings = server.client.call("/completion", body | {"cache_prompt": False})["timings"]
@@ -63,15 +63,22 @@ def main() -> None:
         None,
         (*rates, "--device", gpu.device),
     )
-    ours = Launch("twin", *write_twin(arguments.folder, False, arguments.layers, VOCABULARY), "7", extra=rates, gpu=gpu)
-    starts = (stock.server(Setting("draft-dspark", 7)), our_server(gpu.engine, ours))
+    ours = Launch(
+        "twin",
+        *write_twin(arguments.folder, False, arguments.layers, VOCABULARY),
+        "7",
+        extra=rates,
+        engine=gpu.engine,
+        gpu=gpu,
+    )
+    commands = ((stock.command(Setting("draft-dspark", 7)), True), (server_command(ours), False))
 
     with tempfile.TemporaryDirectory() as scratch:
         library, totals = Path(scratch, "count_calls.so"), Path(scratch, "totals")
         source = Path(__file__).with_name("count_calls.cpp")
         subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
         os.environ |= {"LD_PRELOAD": str(library), "COUNT_CALLS": str(totals)}
-        columns = [[f"{count:,.1f}" for count in per_round(start, totals)] for start in starts]
+        columns = [[f"{count:,.1f}" for count in per_round(*command, totals)] for command in commands]
     print(table([("Per round of 7 drafted tokens", "Stock", "Ours"), *zip(COUNTERS, *columns, strict=True)]))
 
 

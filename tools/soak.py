@@ -14,13 +14,13 @@ from typing import Any
 
 import psutil
 
-from dspark.cli.options import RunOptions
-from dspark.runtime.engine.build import build
+from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.command import DEFAULT_CONTEXT, server_command
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.command import server_command
+from dspark.runtime.server.process import run_server
 
 CHAT = "/v1/chat/completions"
 KINDS = ("whole", "stream", "anthropic", "schema", "long", "hang up")
@@ -86,12 +86,11 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8)
     arguments = parser.parse_args()
 
-    launch = RunOptions(arguments.model, None, False, "auto", DEFAULT_CONTEXT, None, Backend.auto, parallel=2).prepare()
-    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
+    launch = prepare(RunSettings(arguments.model, parallel=2), REPORTER)
     with tempfile.TemporaryDirectory() as scratch:
-        launch = replace(launch, prompt_cache=Path(scratch, "prompts"))
-        with running(server_command(build(), launch, client.host, client.port), client, Path(scratch, "log")) as engine:
-            passed = soak(client, psutil.Process(engine.process.pid), arguments.requests, arguments.clients)
+        launch = replace(launch, prompt_cache=Path(scratch))
+        with run_server(server_command(launch)) as server:
+            passed = soak(server.client, psutil.Process(server.process.pid), arguments.requests, arguments.clients)
     raise SystemExit(not passed)
 
 

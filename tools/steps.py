@@ -29,7 +29,7 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @contextmanager
 def serving(command: list[str]) -> Iterator[Client]:
-    """`engine.running` would pass a flag that stock lacks."""
+    """`run_server` would pass a flag that stock lacks."""
     client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
     with subprocess.Popen([*command, "--port", str(client.port)], stderr=subprocess.DEVNULL) as process:
         try:
@@ -74,8 +74,15 @@ def main() -> None:
         costs = {length: Path(scratch, str(length)) for length in (0, 7)}
         ours = {}
         for length, file in costs.items():
-            launch = Launch("model", arguments.target, arguments.draft, str(length), extra=("--draft-costs", str(file)))
-            ours[length] = stack.enter_context(serving(server_command(build(), launch, LOOPBACK, 0)))
+            launch = Launch(
+                "model",
+                arguments.target,
+                arguments.draft,
+                str(length),
+                extra=("--draft-costs", str(file)),
+                engine=build(),
+            )
+            ours[length] = stack.enter_context(serving(server_command(launch)))
 
         steps, drafts = [], []
         for _ in range(TURNS):

@@ -13,9 +13,8 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import PATCHED_FLAGS, SERVER
 from dspark.runtime.engine.cmake import compile_tree
 from dspark.runtime.engine.source import update_tree
-from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import Launch, server_command
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.process import Address, run_server
 
 FORMATS = Path(__file__).resolve().parent.parent / "tests/formats"
 COMPILER = "x86_64-w64-mingw32-g++-posix"
@@ -33,12 +32,13 @@ REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "s
 
 def generate(folder: Path, draft: Path | None) -> tuple[str, int]:
     """The reply, and how many of its tokens were drafted."""
-    launch = Launch("model", folder / "target.gguf", draft, "3", context=512, prompt_cache=folder / "prompts")
-    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
-    program, *arguments = server_command(folder, launch, client.host, client.port)
+    launch = Launch(
+        "model", folder / "target.gguf", draft, "3", context=512, prompt_cache=folder / "prompts", engine=folder
+    )
+    program, *arguments = server_command(launch)
     command = ["wine", f"{program}.exe", *(f"Z:{word}" if word.startswith("/") else word for word in arguments)]
-    with running(command, client, folder / "log"):
-        events = list(client.stream("/v1/completions", REQUEST))
+    with run_server(command, Address(), folder / "log") as server:
+        events = list(server.client.stream("/v1/completions", REQUEST))
     text = "".join(choice["text"] for event in events for choice in event["choices"])
     return text, events[-1]["timings"].get("draft_n_accepted", 0)
 

@@ -13,7 +13,6 @@ from dspark.cli import options
 from dspark.cli.bench.plot import check_plot_path, write_plot
 from dspark.cli.bench.table import describe
 from dspark.cli.bench.verdict import verdict
-from dspark.cli.options import RunOptions
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build
 from dspark.runtime.engine.gpu_build import build_for_gpu
@@ -21,7 +20,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
-from dspark.runtime.launch.start import proven
+from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.start import settle_backend
 from dspark.runtime.measure.backends import on_each_backend, remember_order
 from dspark.runtime.measure.baseline import Stock, known_flags
 from dspark.runtime.measure.baseline_files import stock_files
@@ -31,14 +31,16 @@ from dspark.runtime.measure.summary import summarize
 from dspark.runtime.measure.timing import FEWEST_TOKENS
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.server import arguments
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.server.command import Launch
 
 JSON_VERSION = 1
 SMALLEST_CONTEXT = 256
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file", "--model", "-m", "--model-draft", "-md")
 
 
+@options.with_run_options
 def bench(
+    settings_for: options.SettingsFor,
     context: typer.Context,
     models: Annotated[
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
@@ -63,12 +65,6 @@ def bench(
             metavar="N", min=0, help="The prompt kept over a restart; 0 for none. Default: what fits the time, to 2000."
         ),
     ] = None,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
-    draft_length: options.DraftLengthOption = "auto",
-    ctx: options.ContextOption = DEFAULT_CONTEXT,
-    threads: options.ThreadsOption = None,
-    backend: options.BackendOption = Backend.auto,
 ) -> None:
     """Measure the speed on this machine, with and without the draft. Arguments after -- go to llama-server.
 
@@ -78,35 +74,31 @@ def bench(
       dspark bench --stock --plot speed.png
       dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
     """
-    if compare_backends and backend != Backend.auto:
-        raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
-    backend = Backend.cpu if compare_backends else backend
-    runs = [
-        RunOptions(model, draft, no_draft, draft_length, ctx, threads, backend) for model in models or [DEFAULT_MODEL]
-    ]
     extra = context.meta[options.ENGINE_ARGUMENTS]
-    _check_arguments(extra, stock, seconds, ctx)
+    runs = [replace(settings_for(model), extra=extra) for model in models or [DEFAULT_MODEL]]
+    if compare_backends:
+        if context.params["backend"] != Backend.auto:
+            raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
+        runs = [replace(run, backend=Backend.cpu) for run in runs]
+    _check_arguments(extra, stock, seconds, min(run.ctx for run in runs))
     if plot:
         check_plot_path(plot)
     asked = load_prompts(prompts)
     for run in runs:
         find_model(run.model)  # a mistyped name shows before the first model is converted
 
-    prepared = [proven(replace(run.prepare(), extra=extra), REPORTER) for run in runs]
-    groups = [on_each_backend(launch) if compare_backends else [launch] for launch in prepared]
-    origins = [run for run, group in zip(runs, groups, strict=True) for _ in group]
+    prepared = [settle_backend(prepare(run, REPORTER), REPORTER) for run in runs]
+    groups = [on_each_backend(launch, REPORTER) if compare_backends else [launch] for launch in prepared]
+    origins = [launch for launch, group in zip(prepared, groups, strict=True) for _ in group]
     launches = _with_distinct_names([launch for group in groups for launch in group])
     if arguments.is_simulated(extra) and not all(launch.draft for launch in launches):
         raise DsparkError("Simulated acceptance needs a draft for every model.", "Give one with --draft.")
-    engine = build(reporter=REPORTER)
-    entries = [
-        Entry(launch, _stock(run, launch) if stock else None) for run, launch in zip(origins, launches, strict=True)
-    ]
+    entries = [Entry(launch, _stock(launch) if stock else None) for launch in launches]
 
     REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
-    cores = threads or default_threads()
+    cores = launches[0].threads or default_threads()
     bandwidth = memory_bandwidth(cores)
-    found = Bench(engine, asked, REPORTER, max_tokens, system_tokens).run(entries, seconds)
+    found = Bench(asked, REPORTER, max_tokens, system_tokens).run(entries, seconds)
     summaries = summarize(found, questions(asked), bandwidth)
     report = {
         "version": JSON_VERSION,
@@ -118,9 +110,9 @@ def bench(
     }
     print(json.dumps(report, indent=1) if as_json else describe(report), flush=True)
     if compare_backends and not extra:  # with other arguments, it is not what chat and serve would run
-        for run, launch in zip(runs, prepared, strict=True):
-            own = [summary for summary, origin in zip(summaries, origins, strict=True) if origin is run]
-            remember_order(launch.name, find_model(run.model).source.key(), own)
+        for launch in prepared:
+            own = [summary for summary, origin in zip(summaries, origins, strict=True) if origin is launch]
+            remember_order(launch, own, REPORTER)
     if plot:
         write_plot(report, plot)
 
@@ -147,12 +139,9 @@ def _with_distinct_names(launches: Sequence[Launch]) -> list[Launch]:
     ]
 
 
-def _stock(run: RunOptions, launch: Launch) -> Stock:
+def _stock(launch: Launch) -> Stock:
     engine = build_for_gpu(launch.backend, True, REPORTER) if launch.gpu else build(stock=True, reporter=REPORTER)
-    model = find_model(run.model)
-    target, draft = stock_files(
-        engine, launch, model.source, find_model(run.draft).source if run.draft else model.draft
-    )
+    target, draft = stock_files(engine, launch, REPORTER)
     known = known_flags(engine)
     if unknown := [flag for flag in arguments.flags(launch.extra) if flag not in known]:
         REPORTER.note(f"Stock llama.cpp runs without {', '.join(unknown)}, which it does not have.")

@@ -1,4 +1,4 @@
-"""A conversation with the engine: its messages, and what has to be said about each reply."""
+"""A conversation with the server: its messages, and what has to be said about each reply."""
 
 import re
 from collections.abc import Generator
@@ -17,8 +17,8 @@ REFILL_SHARE = 0.5
 
 
 class Conversation:
-    def __init__(self, engine: Server, model: str, settings: dict[str, Any], system: str | None, think: bool) -> None:
-        self.engine = engine
+    def __init__(self, server: Server, model: str, settings: dict[str, Any], system: str | None, think: bool) -> None:
+        self.server = server
         self.model = model
         self.settings = settings
         self.system = system
@@ -56,7 +56,7 @@ class Conversation:
                         answer.append(event.text)
                     view.write(event.text, event.is_thinking)
         except Disconnected as error:
-            reason = self.engine.failure() if self.engine.has_ended() else error
+            reason = self.server.failure() if self.server.has_ended() else error
             raise Disconnected(reason.cause, reason.remedy) from error
         finally:
             if answer or has_thought:
@@ -77,7 +77,7 @@ class Conversation:
         first = self.forgotten
         while True:
             messages = [*system, *self.turns[first:], question]
-            with closing(self.engine.client.chat(request | {"messages": messages})) as events:
+            with closing(self.server.client.chat(request | {"messages": messages})) as events:
                 try:
                     opening = next(events, None)
                 except ContextFull as full:
@@ -104,7 +104,7 @@ class Conversation:
         return first if starts else len(self.turns)
 
     def _warn_of_draft(self) -> None:
-        for line in self.engine.log_lines():
+        for line in self.server.log_lines():
             if (found := DRAFT_WARNING.search(line)) and found[1] not in self.warnings:
                 self.warnings.add(found[1])
                 REPORTER.note(f"Warning: {found[1]}")

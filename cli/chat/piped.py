@@ -1,6 +1,5 @@
 """Reads the text that is piped into a command."""
 
-import json
 import os
 import select
 import stat
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.text import decode_text
 
 PATIENCE_SECONDS = 2
 MOST_BYTES_PER_TOKEN = 64
@@ -38,7 +38,7 @@ def piped_text(context: int, is_optional: bool) -> str:
             f"The piped input has over {limit} bytes, and the context holds {context} tokens.",
             "Shorten it, or raise --ctx.",
         )
-    text = data.decode(json.detect_encoding(data), errors="replace")  # UTF-8, or the UTF-16 of PowerShell
+    text = decode_text(data, errors="replace")
     if "\0" in text:
         raise DsparkError("The piped input is not text.", "Convert it to plain text first.")
     if "\ufffd" in text:

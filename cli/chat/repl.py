@@ -116,7 +116,7 @@ class Repl:
             raise DsparkError(f"/think takes on or off, not '{argument}'.", "Send your message on a line of its own.")
         self.conversation.think = choice
         REPORTER.note(f"Thinking is {'on' if choice else 'off'}.")
-        if choice and "think" not in self.conversation.engine.client.call("/props").get("chat_template", ""):
+        if choice and "think" not in self.conversation.server.client.call("/props").get("chat_template", ""):
             REPORTER.note("This model's chat template knows no thinking, so its replies will not change.")
 
     def _system(self, argument: str) -> None:

@@ -15,7 +15,7 @@ from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, has_module
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.gpus import INSTALL_DRIVER, find_devices
-from dspark.runtime.launch.gpu import gpus_worth_trying
+from dspark.runtime.launch.backend import try_each_gpu
 from dspark.runtime.launch.ranking import all_rankings
 from dspark.runtime.progress import SILENT
 from dspark.runtime.server.memory import memory_budget
@@ -87,7 +87,7 @@ def _is_buildable(backend: Backend) -> bool:
 
 
 def _choice() -> Rows:
-    order = [*filter(_is_buildable, gpus_worth_trying(GPU_BACKENDS, SILENT)), Backend.cpu]
+    order = [*filter(None, try_each_gpu(lambda gpu: gpu if _is_buildable(gpu) else None, SILENT)), Backend.cpu]
     yield ["--backend auto"]
     yield ["  Tries", ", then ".join(order)]
     for ranking in all_rankings():

@@ -11,8 +11,8 @@ from dspark.runtime.engine.build import build as build_engine
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.engine.source import fetch_source
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.host.backends import GPU_BACKENDS, Backend
-from dspark.runtime.launch.gpu import gpus_worth_trying, note_passed_over
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.backend import choose_gpu
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.runtime.models.store import convert_to, stored_gguf
@@ -23,7 +23,7 @@ def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
     found = find_model(model)
     for source in (found.source, found.draft):
         if source and not isinstance(source, DemoDraft):
-            with source.opened() as path:
+            with source.opened(REPORTER) as path:
                 print(path, flush=True)
     fetch_source(load_lockfile().engine, REPORTER)
 
@@ -62,14 +62,14 @@ def convert(
 
     if output:
         check_output(output)
-        convert_to(found.source, output, file_type, head, its_target)
+        convert_to(found.source, output, file_type, head, its_target, REPORTER)
         print(output)
         return
-    print(stored_gguf(found.source, file_type, head, its_target), flush=True)
+    print(stored_gguf(found.source, file_type, head, its_target, REPORTER), flush=True)
     if found.draft:
         # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
         draft_type = {"w4": None, "portable": "q8_0"}.get(file_type or "w4", file_type)
-        print(stored_gguf(found.draft, draft_type, target=found.source))
+        print(stored_gguf(found.draft, draft_type, target=found.source, reporter=REPORTER))
 
 
 def build(
@@ -77,15 +77,5 @@ def build(
     stock: Annotated[bool, typer.Option("--stock", help="Leave out our patches, for a baseline.")] = False,
 ) -> None:
     """Compile the engine, unless it is already built. Prints the folder that holds llama-server."""
-    print(_engine(backend, stock))
-
-
-def _engine(backend: Backend, stock: bool) -> Path:
-    if backend in GPU_BACKENDS:
-        return build_for_gpu(backend, stock, REPORTER)
-    for candidate in gpus_worth_trying(GPU_BACKENDS, REPORTER) if backend == Backend.auto else ():
-        try:
-            return build_for_gpu(candidate, stock, REPORTER, retries=False)
-        except DsparkError as error:
-            note_passed_over(candidate, error, REPORTER)
-    return build_engine(stock, REPORTER)
+    on_gpu = choose_gpu(backend, lambda gpu: build_for_gpu(gpu, stock, REPORTER, retries=gpu == backend), REPORTER)
+    print(on_gpu or build_engine(stock, REPORTER))

@@ -52,6 +52,9 @@ def quantize(
 
     with exclusive(paths.stored("locks") / f"{key}.lock", REPORTER, f"writing {path.name}"):
         if output or not path.is_file():
-            with source.opened() as opened, its_target.opened() if its_target else nullcontext() as target_path:
+            with (
+                source.opened(REPORTER) as opened,
+                its_target.opened(REPORTER) if its_target else nullcontext() as target_path,
+            ):
                 pipeline.quantize(opened, path, recipe, target_path, source.origin, REPORTER)
     print(path)

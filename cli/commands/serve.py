@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import subprocess
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -12,24 +11,22 @@ from typing import Annotated
 import typer
 
 from dspark.cli import options
-from dspark.cli.options import RunOptions
-from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
-from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.start import started
+from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.start import command_for, start
 from dspark.runtime.models.resolve import DEFAULT_MODEL
 from dspark.runtime.server.access import allowed_origins, api_key, require_key_beyond_loopback
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, router_command, server_command
-from dspark.runtime.server.memory import count_fitting_together
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.command import Launch
+from dspark.runtime.server.process import LOOPBACK, Address, claim_port
 
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file")
 
 
+@options.with_run_options
 def serve(
+    settings_for: options.SettingsFor,
     context: typer.Context,
     models: Annotated[
         list[str] | None,
@@ -53,20 +50,11 @@ def serve(
     print_command: Annotated[
         bool, typer.Option("--print-command", help="Print the llama-server command instead of running it.")
     ] = False,
-    draft: options.DraftOption = None,
-    no_draft: options.NoDraftOption = False,
-    draft_length: options.DraftLengthOption = "auto",
-    ctx: options.ContextOption = DEFAULT_CONTEXT,
-    threads: options.ThreadsOption = None,
-    backend: options.BackendOption = Backend.auto,
 ) -> None:
     """Serve models over the OpenAI and Anthropic APIs. Arguments after -- go to llama-server."""
     extra = context.meta[options.ENGINE_ARGUMENTS]
-    runs = [
-        RunOptions(model, draft, no_draft, draft_length, ctx, threads, backend, parallel, extra)
-        for model in dict.fromkeys(models or [DEFAULT_MODEL])
-    ]
-    if draft and len(runs) > 1:
+    runs = [settings_for(model) for model in dict.fromkeys(models or [DEFAULT_MODEL])]
+    if context.params["draft"] and len(runs) > 1:
         raise DsparkError("--draft belongs to one model, and there are several.", "Serve that model on its own port.")
     if taken := [word for word in extra if word.partition("=")[0].replace("_", "-") in OUR_FLAGS]:
         raise DsparkError(
@@ -79,37 +67,21 @@ def serve(
     if not print_command:
         claim_port(host, port)  # before minutes of downloading and compiling
 
-    prompts = paths.stored("prompts")
-    prompts.chmod(0o700)
     launches: list[Launch] = []
     for run in runs:
+        run = replace(run, parallel=parallel, idle=idle, origins=origins, extra=extra, keeps_prompts=True)
         shared_gpu = next((launch.backend for launch in launches if launch.gpu), None)  # a server has one engine
-        launches.append(replace(run.prepare(shared_gpu), prompt_cache=prompts, idle_seconds=idle, origins=origins))
-    engine_folder = build(reporter=REPORTER)
+        launches.append(prepare(run, REPORTER, shared_gpu))
+    address = Address(host, port, key)
     if print_command:
-        _print_command(_command(engine_folder, launches, host, port), api_key_file, key)
+        _print_command([*command_for(launches), *address.flags], api_key_file, key)
         return
 
-    port = claim_port(host, port)
-    client = Client({"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host), port, key)
-    with started(
-        launches, lambda placed: running(_command(engine_folder, placed, host, port), client), REPORTER
-    ) as engine:
-        print(f"Serving {', '.join(launch.alias for launch in launches)} at {client.url}/v1")
-        print(_line_to_paste(client, launches[0].alias, api_key_file), flush=True)
-        if engine.process.wait():
-            raise engine.failure()
-
-
-def _command(engine: Path, launches: Sequence[Launch], host: str, port: int) -> list[str]:
-    if len(launches) == 1:
-        return server_command(engine, launches[0], host, port)
-    names = [launch.alias for launch in launches]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise DsparkError(
-            f"Two models are named {repeated[0]}, so requests could not choose.", "Rename one's file or folder."
-        )
-    return router_command(engine, launches, count_fitting_together(launches), host, port)
+    with start(launches, REPORTER, address) as server:
+        print(f"Serving {', '.join(launch.alias for launch in launches)} at {server.url}")
+        print(_line_to_paste(server.client, launches[0].alias, api_key_file), flush=True)
+        if server.process.wait():
+            raise server.failure()
 
 
 def _shell_line(words: list[str]) -> str:

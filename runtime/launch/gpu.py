@@ -2,8 +2,6 @@
 
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from dspark.runtime.engine.build import server_path
@@ -43,17 +41,3 @@ def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
         f"The {backend} backend did not load, or cannot use {device.name}.",
         f"Update the GPU's driver. This may say more: {' '.join(command)}",
     )
-
-
-def gpus_worth_trying(order: Sequence[Backend], reporter: Reporter) -> Iterator[Backend]:
-    """For auto: those that come before the CPU, and have real hardware."""
-    for backend in takewhile(lambda backend: backend != Backend.cpu, order):
-        try:
-            if any(not device.is_software for device in find_devices(backend)):
-                yield backend
-        except DsparkError as error:
-            note_passed_over(backend, error, reporter)
-
-
-def note_passed_over(backend: Backend, error: DsparkError, reporter: Reporter) -> None:
-    reporter.note(f"Not using {backend}. {error}")

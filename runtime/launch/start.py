@@ -1,52 +1,58 @@
-"""Starting a server again on the CPU, when a GPU that auto chose does not come up."""
+"""Takes launches to a running server, and to the CPU if a GPU that auto chose does not come up."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
-from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.progress import Reporter
-from dspark.runtime.server.command import Launch
-from dspark.runtime.server.memory import require_memory
-from dspark.runtime.server.private import our_server, private
-from dspark.runtime.server.process import Server
+from dspark.runtime.launch.backend import USING_CPU, on_cpu
+from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.progress import SILENT, Reporter
+from dspark.runtime.server.command import Launch, router_command, server_command
+from dspark.runtime.server.memory import count_fitting_together
+from dspark.runtime.server.process import Address, Server, ServerProcess, run_server
 
-USING_CPU = "Using the CPU. --backend cpu goes there directly."
 
-
-def _on_cpu(launches: Sequence[Launch], error: DsparkError, reporter: Reporter) -> list[Launch]:
-    if not (chosen := next((launch.gpu for launch in launches if launch.may_leave_gpu), None)):
-        raise error
-    reporter.note(f"The engine did not start on {chosen.name}. {error.cause}\n{USING_CPU}")
-    moved = [replace(launch, gpu=None, may_leave_gpu=False) for launch in launches]
-    for launch in moved:
-        require_memory(launch)
-    return moved
+def command_for(launches: Sequence[Launch]) -> list[str]:
+    if len(launches) == 1:
+        return server_command(launches[0])
+    return router_command(launches, count_fitting_together(launches))
 
 
 @contextmanager
-def started(
-    launches: Sequence[Launch], start: Callable[[Sequence[Launch]], AbstractContextManager[Server]], reporter: Reporter
-) -> Iterator[Server]:
+def start(
+    launches: Sequence[Launch], reporter: Reporter = SILENT, address: Address | None = None, log: Path | None = None
+) -> Iterator[ServerProcess]:
+    """One server for these models. `address` and `log` are as for `run_server`."""
     with ExitStack() as stack:
         try:
-            engine = stack.enter_context(start(launches))
+            server = stack.enter_context(run_server(command_for(launches), address, log))
         except DsparkError as error:
-            engine = stack.enter_context(start(_on_cpu(launches, error, reporter)))
-        yield engine
+            server = stack.enter_context(run_server(command_for(_leave_gpu(launches, error, reporter)), address, log))
+        yield server
 
 
-def try_start(launch: Launch) -> None:
-    with private(our_server(build(), launch)):
-        pass
+@contextmanager
+def reuse_or_start(settings: RunSettings, reporter: Reporter = SILENT) -> Iterator[tuple[Launch, Server]]:
+    launch = prepare(settings, reporter)
+    with start([launch], reporter) as server:
+        yield launch, server
 
 
-def proven(launch: Launch, reporter: Reporter) -> Launch:
-    """For a command that starts many servers, and must know beforehand where they run."""
+def settle_backend(launch: Launch, reporter: Reporter) -> Launch:
+    """Tries a GPU that auto chose, for a command that starts many servers and must know beforehand where they run."""
     if launch.may_leave_gpu:
         try:
-            try_start(launch)
+            with run_server(server_command(launch)):
+                pass
         except DsparkError as error:
-            return _on_cpu([launch], error, reporter)[0]
+            return _leave_gpu([launch], error, reporter)[0]
     return launch
+
+
+def _leave_gpu(launches: Sequence[Launch], error: DsparkError, reporter: Reporter) -> list[Launch]:
+    if not (chosen := next((launch.gpu for launch in launches if launch.may_leave_gpu), None)):
+        raise error
+    reporter.note(f"The engine did not start on {chosen.name}. {error.cause}\n{USING_CPU}")
+    return [on_cpu(launch) for launch in launches]

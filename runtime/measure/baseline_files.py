@@ -4,55 +4,58 @@ import tempfile
 from pathlib import Path
 
 from dspark.runtime import paths
-from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import QUANTIZE, build
 from dspark.runtime.engine.programs import run_quantizer
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.footprint import bits_per_weight
-from dspark.runtime.models.resolve import Source
+from dspark.runtime.models.resolve import LocalSource, Source
 from dspark.runtime.models.store import convert_to, has_our_types
+from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server.command import Launch
 
 FEW_BITS = 7
 """A target with fewer bits per weight goes with a Q4_0 draft, and others with a Q8_0 one."""
 
 
-def stock_files(engine: Path, launch: Launch, target: Source, draft: Source | None) -> tuple[Path, Path | None]:
+def stock_files(engine: Path, launch: Launch, reporter: Reporter = SILENT) -> tuple[Path, Path | None]:
     """A file that stock loads runs as it is, and `w4` becomes Q4_0. `engine` is stock's."""
+    target = launch.source or LocalSource(launch.name, launch.target)
     is_ours = has_our_types(launch.target)
-    target_file = _quantized(engine, target, launch.target, "q4_0") if is_ours else launch.target
-    if not launch.draft or not draft:
+    target_file = _quantized(engine, target, launch.target, "q4_0", reporter) if is_ours else launch.target
+    if not launch.draft:
         return target_file, None
+    draft = launch.draft_source or LocalSource(launch.draft.stem, launch.draft)
     if draft.is_gguf and not has_our_types(launch.draft):
         return target_file, launch.draft
     file_type = "q4_0" if is_ours or bits_per_weight(launch.target) < FEW_BITS else "q8_0"
-    return target_file, _quantized(engine, draft, launch.draft, file_type, target)
+    return target_file, _quantized(engine, draft, launch.draft, file_type, reporter, target)
 
 
-def _quantized(engine: Path, source: Source, ours: Path, file_type: str, target: Source | None = None) -> Path:
+def _quantized(
+    engine: Path, source: Source, ours: Path, file_type: str, reporter: Reporter, target: Source | None = None
+) -> Path:
     """`target` is given for a draft."""
     key = short_hash("stock", load_lockfile().engine.sha256, source.key(), target and target.key(), file_type)
     output = paths.stored("models") / f"{source.name[:80]}-{file_type}-{key}.gguf"
-    with exclusive(paths.stored("locks") / f"{key}.lock", REPORTER, f"quantizing {source.name}"):
+    with exclusive(paths.stored("locks") / f"{key}.lock", reporter, f"quantizing {source.name}"):
         if output.is_file():
             return output
         needed = 3 * ours.stat().st_size
         require_space(output.parent, needed, f"Stock's {file_type} file", "set DSPARK_HOME to a folder on another disk")
-        REPORTER.note(f"Making a {file_type} file of {source.name} for stock llama.cpp, once.")
+        reporter.note(f"Making a {file_type} file of {source.name} for stock llama.cpp, once.")
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch, whole_file(output) as partial:
             readable = Path(scratch, "readable.gguf")
             if source.is_gguf:
-                _quantize(
-                    build(reporter=REPORTER, tools=[QUANTIZE]), ours, readable, "q8_0"
-                )  # only our engine reads w4
+                our_engine = build(reporter=reporter, tools=[QUANTIZE])  # no other reads w4
+                _quantize(our_engine, ours, readable, "q8_0", reporter)
             else:
                 # A draft's acceptance counts, so it is rounded only once. A target has just 4 bits to begin with.
-                convert_to(source, readable, "bf16" if target else "q8_0", None, target)
-            _quantize(engine, readable, partial, file_type)
+                convert_to(source, readable, "bf16" if target else "q8_0", None, target, reporter)
+            _quantize(engine, readable, partial, file_type, reporter)
     return output
 
 
-def _quantize(engine: Path, source: Path, output: Path, file_type: str) -> None:
+def _quantize(engine: Path, source: Path, output: Path, file_type: str, reporter: Reporter) -> None:
     options = ["--allow-requantize", "--override-kv", f"dspark.type=str:{file_type}"]
-    run_quantizer(engine, source, output, file_type, options, f"Quantizing to {file_type}", REPORTER)
+    run_quantizer(engine, source, output, file_type, options, f"Quantizing to {file_type}", reporter)

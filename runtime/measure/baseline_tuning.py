@@ -12,7 +12,7 @@ from dspark.runtime.measure.timing import Reply, timed_reply
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.client import Client, Disconnected
-from dspark.runtime.server.private import private
+from dspark.runtime.server.process import run_server
 
 WARM_UP = Question(Prompt("chat", [{"role": "user", "content": "Describe a walk along a river in autumn."}]), 0, 0)
 ALWAYS_TRIED = 3
@@ -48,7 +48,7 @@ def choose_setting(stock: Stock, prompts: Sequence[Prompt], seconds: float, repo
             if done >= ALWAYS_TRIED and (time.monotonic() - began) * (done + 1) / done > seconds:
                 break
             try:
-                with private(stock.server(setting)) as server:
+                with run_server(stock.command(setting), is_stock=True) as server:
                     warm = timed_reply(server.client, WARM_UP, TOKENS[0] // 2, ignore_eos=True)
                     if setting == PLAIN:
                         left = seconds / min(len(settings), PLANNED_SETTINGS) - (time.monotonic() - began)

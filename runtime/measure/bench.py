@@ -19,10 +19,9 @@ from dspark.runtime.measure.timing import Reply, filler_tokens, first_token, pro
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.client import Client, Disconnected
-from dspark.runtime.server.command import Launch
+from dspark.runtime.server.command import Launch, server_command
 from dspark.runtime.server.memory import memory_budget, memory_needed
-from dspark.runtime.server.private import Start, our_server, private
-from dspark.runtime.server.process import Server
+from dspark.runtime.server.process import ServerProcess, run_server, stock_watchdog
 
 # Shares of the time. Replies get the rest.
 TRIAL_SHARE, START_SHARE, PROMPT_SHARE, RESTART_SHARE = 0.3, 0.08, 0.08, 0.1
@@ -50,7 +49,7 @@ class Runner:
     role: str
     """plain, draft, lookup or stock."""
     target: Path
-    start: Start
+    command: Sequence[str]
     start_seconds: list[float] = field(default_factory=list)
     prompt_speeds: list[float] = field(default_factory=list)
     replies: dict[int, Reply] = field(default_factory=dict)
@@ -86,7 +85,6 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Bench:
-    engine: Path
     prompts: Sequence[Prompt]
     reporter: Reporter
     reply_tokens: int | None = None
@@ -129,13 +127,14 @@ class Bench:
     def _enter(self, entry: Entry, trial_seconds: float) -> Measurement:
         launch = replace(entry.launch, prompt_cache=None)
         plain = replace(launch, draft=None, lookup=False, extra=tuple(arguments.without_drafting(launch.extra)))
-        found = Measurement(entry, [Runner("plain", launch.target, our_server(self.engine, plain))])
+        found = Measurement(entry, [Runner("plain", launch.target, server_command(plain))])
         if launch.draft or launch.lookup:
             role = "draft" if launch.draft else "lookup"
-            found.runners.append(Runner(role, launch.target, our_server(self.engine, launch)))
+            found.runners.append(Runner(role, launch.target, server_command(launch)))
         if entry.stock:
+            stock_watchdog()  # now, so that its start does not count in stock's
             found.trial = choose_setting(entry.stock, self.prompts, trial_seconds, self.reporter)
-            found.runners.append(Runner("stock", entry.stock.target, entry.stock.server(found.trial.best)))
+            found.runners.append(Runner("stock", entry.stock.target, entry.stock.command(found.trial.best)))
             found.notes += found.trial.failures
         return found
 
@@ -175,13 +174,13 @@ class Bench:
         self.reporter.note(f"Timing a system prompt of {tokens} tokens, before and after a restart...")
         try:
             with tempfile.TemporaryDirectory(dir=paths.home(), prefix="bench-") as folder:
-                start = our_server(self.engine, replace(launch, prompt_cache=Path(folder)))
-                with private(start) as server:
+                command = server_command(replace(launch, prompt_cache=Path(folder)))
+                with run_server(command) as server:
                     text = server.client.call("/detokenize", {"tokens": filler_tokens(server.client, max(tokens, 1))})
                     system = {"role": "system", "content": text["content"]}
                     computed, _ = first_token(server.client, [system, {"role": "user", "content": "Hello."}])
                 began = time.perf_counter()
-                with private(start) as server:
+                with run_server(command) as server:
                     launched = time.perf_counter() - began
                     restarted, timings = first_token(server.client, [system, {"role": "user", "content": "Go on."}])
         except DsparkError as error:  # such as a template without a system role; the other figures still stand
@@ -220,7 +219,7 @@ def _repeats(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _started(runners: Sequence[Runner], seconds: float) -> Iterator[dict[Runner, Server]]:
+def _started(runners: Sequence[Runner], seconds: float) -> Iterator[dict[Runner, ServerProcess]]:
     """Times each launch up to a first token, one at a time, and leaves the last servers running."""
     with ExitStack() as stack:
         for _ in _repeats(seconds):
@@ -228,7 +227,7 @@ def _started(runners: Sequence[Runner], seconds: float) -> Iterator[dict[Runner,
             servers = {}
             for runner in runners:
                 launched = time.perf_counter()
-                servers[runner] = stack.enter_context(private(runner.start))
+                servers[runner] = stack.enter_context(run_server(runner.command, is_stock=runner.role == "stock"))
                 first_token(servers[runner].client, [{"role": "user", "content": "Hi"}])
                 runner.start_seconds.append(time.perf_counter() - launched)
         yield servers

@@ -5,7 +5,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from dspark.runtime.errors import DsparkError
@@ -14,8 +13,8 @@ from dspark.runtime.measure.tasks import Call, Task
 from dspark.runtime.measure.timing import CHAT
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.client import Client, Disconnected
-from dspark.runtime.server.command import Launch
-from dspark.runtime.server.private import our_server, private
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import run_server
 
 
 @dataclass(frozen=True)
@@ -58,12 +57,10 @@ class Score:
         )
 
 
-def answer_tasks(
-    engine: Path, launch: Launch, tasks: Sequence[Task], request: dict[str, Any], reporter: Reporter
-) -> list[Answer]:
+def answer_tasks(launch: Launch, tasks: Sequence[Task], request: dict[str, Any], reporter: Reporter) -> list[Answer]:
     """`request` holds the sampling settings and the token limit."""
     answers: list[Answer] = []
-    with private(our_server(engine, launch)) as server, reporter.task(f"Asking {launch.name}", len(tasks)) as update:
+    with run_server(server_command(launch)) as server, reporter.task(f"Asking {launch.name}", len(tasks)) as update:
         # The first step maps the weights, which no task should pay for.
         server.client.call("/completion", {"prompt": "Hi", "n_predict": 1})
         for task in tasks:

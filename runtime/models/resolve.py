@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dspark.runtime import paths
-from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
 from dspark.runtime.models.download import fetch
 from dspark.runtime.models.hub import REPO_NAME, pin_repository, with_all_files
+from dspark.runtime.progress import SILENT, Reporter
 
 DEFAULT_MODEL = "minicpm5-2b"
 DEMO_DRAFT = "demo-dspark"
@@ -42,7 +42,7 @@ class Source(ABC):
 
     @abstractmethod
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         """The checkpoint folder or GGUF file."""
 
 
@@ -61,7 +61,7 @@ class LocalSource(Source):
         return short_hash(str(self.path), stats)
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         yield self.path
 
 
@@ -79,15 +79,15 @@ class HubSource(Source):
         return short_hash(self.origin)
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         if self.notice:
-            _note_once(self.notice)
-        yield fetch(self.pinned if self.lists_all_files else with_all_files(self.pinned), REPORTER)
+            _note_once(self.notice, reporter)
+        yield fetch(self.pinned if self.lists_all_files else with_all_files(self.pinned), reporter)
 
 
 @functools.cache
-def _note_once(text: str) -> None:
-    REPORTER.note(text)
+def _note_once(text: str, reporter: Reporter) -> None:
+    reporter.note(text)
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class HubGguf(HubSource):
         return short_hash(self.origin, *self.pinned.files)
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
-        with super().opened() as folder:
+    def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
+        with super().opened(reporter) as folder:
             yield folder.joinpath(*self.pinned.files)
 
 
@@ -116,7 +116,7 @@ class DemoDraft(Source):
             return short_hash(file.read(), (paths.DEMO_DRAFT / "config.json").read_bytes())
 
     @contextmanager
-    def opened(self) -> Iterator[Path]:
+    def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         from dspark.runtime.models.demo import unpack_draft
 
         with tempfile.TemporaryDirectory(dir=paths.stored("models")) as folder:

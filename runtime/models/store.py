@@ -5,33 +5,50 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from dspark.runtime import paths
-from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
 from dspark.runtime.modelfile.header import FORMAT_VERSION, OUR_TYPE_IDS, read_header
 from dspark.runtime.models.resolve import LocalSource, Source, gguf_path
+from dspark.runtime.progress import SILENT, Reporter
 
 
-def convert_to(source: Source, output: Path, file_type: str | None, head: str | None, target: Source | None) -> None:
-    with source.opened() as folder:
-        _convert(source, folder, output, file_type, head, target)
+def convert_to(
+    source: Source,
+    output: Path,
+    file_type: str | None,
+    head: str | None,
+    target: Source | None,
+    reporter: Reporter = SILENT,
+) -> None:
+    with source.opened(reporter) as folder:
+        _convert(source, folder, output, file_type, head, target, reporter)
 
 
 def _convert(
-    source: Source, folder: Path, output: Path, file_type: str | None, head: str | None, target: Source | None
+    source: Source,
+    folder: Path,
+    output: Path,
+    file_type: str | None,
+    head: str | None,
+    target: Source | None,
+    reporter: Reporter,
 ) -> None:
     from dspark.convert.conversion import convert
 
-    with target.opened() if target else nullcontext() as target_path:
-        convert(folder, output, file_type, head, target_path, source.origin, REPORTER)
+    with target.opened(reporter) if target else nullcontext() as target_path:
+        convert(folder, output, file_type, head, target_path, source.origin, reporter)
 
 
 def stored_gguf(
-    source: Source, file_type: str | None = None, head: str | None = None, target: Source | None = None
+    source: Source,
+    file_type: str | None = None,
+    head: str | None = None,
+    target: Source | None = None,
+    reporter: Reporter = SILENT,
 ) -> Path:
     """`target` is given for a draft. A source's default type has one file, whether or not `file_type` names it."""
     if source.is_gguf:
-        return gguf_path(source) or _linked(source)
+        return gguf_path(source) or _linked(source, reporter)
 
     default, output = (_place(source, kind, head, target) for kind in (None, file_type))
     if file_type and _stored_type(default) == file_type:
@@ -42,12 +59,12 @@ def stored_gguf(
     from dspark.convert.checkpoint import Checkpoint
     from dspark.convert.conversion import default_type
 
-    with source.opened() as folder:
+    with source.opened(reporter) as folder:
         if file_type and file_type == default_type(Checkpoint(folder)):
             output = default
-        with exclusive(_lock_for(output), REPORTER, f"converting {source.name}"):
+        with exclusive(_lock_for(output), reporter, f"converting {source.name}"):
             if not output.is_file():
-                _convert(source, folder, output, file_type, head, target)
+                _convert(source, folder, output, file_type, head, target, reporter)
     return output
 
 
@@ -55,7 +72,7 @@ def has_our_types(path: Path) -> bool:
     return any(tensor.type_id in OUR_TYPE_IDS for tensor in read_header(path).tensors.values())
 
 
-def portable_gguf(path: Path) -> Path:
+def portable_gguf(path: Path, reporter: Reporter = SILENT) -> Path:
     """The same weights for a backend without our kernels: the file itself, or an exact copy in the store."""
     source = LocalSource(re.sub(r"-[0-9a-f]{12}$", "", path.stem), path)
     output = _place(source, "portable")
@@ -64,9 +81,9 @@ def portable_gguf(path: Path) -> Path:
             return path
         from dspark.convert.portable import write_portable
 
-        with exclusive(_lock_for(output), REPORTER, f"converting {source.name}"):
+        with exclusive(_lock_for(output), reporter, f"converting {source.name}"):
             if not output.is_file():
-                write_portable(path, output, REPORTER)
+                write_portable(path, output, reporter)
     return output
 
 
@@ -85,12 +102,12 @@ def _stored_type(path: Path) -> object:
     return None
 
 
-def _linked(source: Source) -> Path:
+def _linked(source: Source, reporter: Reporter) -> Path:
     """A link into the Hub cache, made once the file is verified, so that later starts do not hash it again."""
     link = _place(source)
     if link.is_file():
         return link
-    with source.opened() as file:
+    with source.opened(reporter) as file:
         with suppress(OSError):  # Windows allows links only in developer mode
             link.unlink(missing_ok=True)
             link.symlink_to(file.absolute())

@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.engine.build import server_path
+from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash, whole_file
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
+from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
 VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p", "0")
@@ -20,6 +22,8 @@ REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
 
 @dataclass(frozen=True)
 class Launch:
+    """All that a server needs to run one model."""
+
     name: str
     target: Path
     draft: Path | None = None
@@ -29,6 +33,12 @@ class Launch:
     parallel: int = 1
     extra: Sequence[str] = ()
     """Passed to llama-server last, so they win."""
+    _: KW_ONLY
+    engine: Path
+    """The CPU's."""
+    source: Source | None = None
+    draft_source: Source | None = None
+    """With `source`, what the files were made from."""
     lookup: bool = False
     """Without a draft, draft from the text so far."""
     prompt_cache: Path | None = None
@@ -48,15 +58,20 @@ class Launch:
         return re.sub(r"[,:\[\]*\x00-\x1f]", "_", self.name).strip() or "_"
 
 
-def server_command(engine: Path, launch: Launch, host: str, port: int) -> list[str]:
-    engine = _engine_for(engine, [launch])
+def server_command(launch: Launch) -> list[str]:
+    engine = _engine_for([launch])
     own = [word for flag, value in _model_flags(engine, launch).items() for word in (f"--{flag}", value)]
-    return [str(server_path(engine)), "--alias", launch.alias, *own, *_shared_flags([launch], host, port)]
+    return [str(server_path(engine)), "--alias", launch.alias, *own, *_shared_flags([launch])]
 
 
-def router_command(engine: Path, launches: Sequence[Launch], max_loaded: int, host: str, port: int) -> list[str]:
+def router_command(launches: Sequence[Launch], max_loaded: int) -> list[str]:
     """A server that starts one more for each model when it is asked for. Settings are those of the first launch."""
-    engine, text = _engine_for(engine, launches), ""
+    names = [launch.alias for launch in launches]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise DsparkError(
+            f"Two models are named {repeated[0]}, so requests could not choose.", "Rename one's file or folder."
+        )
+    engine, text = _engine_for(launches), ""
     for launch in launches:
         text += f"[{launch.alias}]\n"
         for flag, value in _model_flags(engine, launch).items():
@@ -67,12 +82,12 @@ def router_command(engine: Path, launches: Sequence[Launch], max_loaded: int, ho
         partial.write_text(text, encoding="utf-8")
 
     routing = ["--models-preset", str(presets), "--models-max", str(max_loaded), "--models-fixed"]
-    return [str(server_path(engine)), *routing, *_shared_flags(launches, host, port)]
+    return [str(server_path(engine)), *routing, *_shared_flags(launches)]
 
 
-def _engine_for(cpu_engine: Path, launches: Sequence[Launch]) -> Path:
+def _engine_for(launches: Sequence[Launch]) -> Path:
     """Launches that share a server share a backend, unless they are on the CPU."""
-    return next((launch.gpu.engine for launch in launches if launch.gpu), cpu_engine)
+    return next((launch.gpu.engine for launch in launches if launch.gpu), launches[0].engine)
 
 
 def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
@@ -99,9 +114,9 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     return flags | {"draft-length": launch.draft_length, "draft-costs": str(costs)}
 
 
-def _shared_flags(launches: Sequence[Launch], host: str, port: int) -> list[str]:
+def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     launch = launches[0]
-    flags = ["--host", host, "--port", str(port), "--no-ui", "--metrics", *REQUEST_LIMITS]
+    flags = ["--no-ui", "--metrics", *REQUEST_LIMITS]
     flags += ["--cors-origins", ",".join(launch.origins) or "localhost"]
     if launch.origins:
         flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out

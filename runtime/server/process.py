@@ -1,19 +1,22 @@
-"""Starts and stops llama-server."""
+"""Starts and stops llama-server: ours or stock's, for one command's own use or for other programs."""
 
 import errno
+import functools
 import os
+import secrets
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.server.client import Client
+from dspark.runtime.server.client import Client, Disconnected
 
 LOOPBACK = "127.0.0.1"
 STOP_SECONDS = 5
@@ -23,6 +26,32 @@ if sys.platform == "win32":
     DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 else:
     DETACHED: dict[str, Any] = {"start_new_session": True}
+
+WATCHDOG = """
+import contextlib, sys, psutil
+print(flush=True)
+servers = []
+for line in sys.stdin:
+    with contextlib.suppress(psutil.Error):
+        servers.append(psutil.Process(int(line)))
+for server in servers:
+    with contextlib.suppress(psutil.Error):
+        server.kill()
+"""
+"""Stock has no --exit-with-stdin, so this waits on a pipe in its place. psutil never kills a later holder of an id."""
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a server listens, and the key that it asks for. Port 0 picks a free one."""
+
+    host: str = LOOPBACK
+    port: int = 0
+    key: str | None = None
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--host", self.host, "--port", str(self.port)]
 
 
 def claim_port(host: str, port: int) -> int:
@@ -44,18 +73,34 @@ def claim_port(host: str, port: int) -> int:
 
 @dataclass(frozen=True)
 class Server:
-    process: subprocess.Popen[bytes]
+    """A running llama-server, which another command may have started."""
+
     client: Client
     log: Path | None
 
-    def log_lines(self) -> list[str]:
-        return self.log.read_text(encoding="utf-8", errors="replace").splitlines() if self.log else []
+    @property
+    def url(self) -> str:
+        """The base URL for an OpenAI client."""
+        return f"{self.client.url}/v1"
 
-    def wait_until_ready(self) -> None:
-        while not self.client.is_ready():
-            if self.process.poll() is not None:
-                raise self.failure()
-            time.sleep(0.01)
+    def log_lines(self) -> list[str]:
+        with suppress(FileNotFoundError):
+            return self.log.read_text(encoding="utf-8", errors="replace").splitlines() if self.log else []
+        return []
+
+    def has_ended(self) -> bool:
+        return not self.client.is_ready()
+
+    def failure(self) -> DsparkError:
+        """Why it ended."""
+        return DsparkError(f"The server at {self.url} has stopped.", "Run the command again.")
+
+
+@dataclass(frozen=True)
+class ServerProcess(Server):
+    """One that this process started."""
+
+    process: subprocess.Popen[bytes]
 
     def has_ended(self) -> bool:
         """Allows a moment, as a dying process closes its connections first."""
@@ -64,48 +109,79 @@ class Server:
         return self.process.returncode is not None
 
     def failure(self) -> DsparkError:
-        """Why the process ended."""
         code = self.process.wait()
         lines = self.log_lines()
         errors = [line for line in lines if " E " in line or "error" in line.lower()][:6] or lines[-4:]
         how = f"was killed by signal {-code}" if code < 0 else f"stopped with exit code {code}"
         return DsparkError(
-            "\n".join(
-                [f"The engine {how}." if errors or self.log else f"The engine {how}; its log is above.", *errors]
-            ),
+            "\n".join([f"The engine {how}." if self.log else f"The engine {how}; its log is above.", *errors]),
             "If it ran out of memory, lower --ctx. If a model is damaged, convert or download it again.",
         )
 
 
-def environment_for(client: Client) -> dict[str, str]:
-    """A server gets its key here, where no process list shows it."""
-    return os.environ | ({"LLAMA_API_KEY": client.key} if client.key else {})
-
-
 @contextmanager
-def running(command: list[str], client: Client, log: Path | None = None) -> Iterator[Server]:
-    """Yields once the server answers. Its output goes to `log`, or else to our standard error."""
+def run_server(
+    command: Sequence[str], address: Address | None = None, log: Path | None = None, is_stock: bool = False
+) -> Iterator[ServerProcess]:
+    """Yields once the server answers. It ends with the block, or with this process however that ends.
+
+    With an `address`, its output goes to `log` or else to standard error. Without one it is private: it gets a free
+    loopback port, a key that keeps this computer's other users off it, and a temporary log.
+    """
+    with ExitStack() as stack:
+        if not address:
+            address = Address(key=secrets.token_hex())
+            log = log or Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine.log")
+        address = Address(address.host, claim_port(address.host, address.port), address.key)
+        process = stack.enter_context(_spawn(command, address, log, is_stock))
+        stack.callback(process.kill if is_stock else functools.partial(_stop, process))  # stock has nothing to save
+
+        client = Client({"0.0.0.0": LOOPBACK, "::": "::1"}.get(address.host, address.host), address.port, address.key)
+        server = ServerProcess(client, log, process)
+        while not client.is_ready():
+            if process.poll() is not None:
+                raise server.failure()
+            time.sleep(0.01)
+        try:
+            yield server
+        except Disconnected as error:
+            if server.has_ended():
+                raise server.failure() from error
+            raise
+
+
+def _spawn(command: Sequence[str], address: Address, log: Path | None, is_stock: bool) -> subprocess.Popen[bytes]:
+    watchdog = stock_watchdog().stdin if is_stock else None
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600) if log else os.dup(2)
     try:
-        # It exits when our end of the pipe closes, however we end.
         process = subprocess.Popen(
-            [*command, "--exit-with-stdin"],
+            [*command, *address.flags, *([] if is_stock else ["--exit-with-stdin"])],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=environment_for(client),
+            env=os.environ | ({"LLAMA_API_KEY": address.key} if address.key else {}),  # no process list shows it here
             **DETACHED,
         )
     finally:
         os.close(output)
+    if watchdog:
+        os.write(watchdog.fileno(), f"{process.pid}\n".encode())
+    return process
 
-    with process:
-        try:
-            engine = Server(process, client, log)
-            engine.wait_until_ready()
-            yield engine
-        finally:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(STOP_SECONDS)
-            process.kill()
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
+    finally:
+        process.kill()
+
+
+@functools.cache
+def stock_watchdog() -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    process = subprocess.Popen([sys.executable, "-P", "-c", WATCHDOG], stdin=pipe, stdout=pipe, **DETACHED)
+    assert process.stdout
+    process.stdout.readline()
+    return process

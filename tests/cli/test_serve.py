@@ -16,7 +16,7 @@ import pytest
 from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for, wait_until_gone
 
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.process import LOOPBACK, Address, claim_port, run_server
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "ignore_eos": True}
 JSON = {"Content-Type": "application/json"}
@@ -285,7 +285,7 @@ def test_nginx_as_documented_goes_on_when_a_server_is_killed(engine, small, tmp_
 def test_the_printed_command_runs_alone(engine, small, tmp_path):
     client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
     line = dspark("serve", small.target, "--draft", small.draft, "--port", client.port, "--print-command").stdout
-    with running(shlex.split(line), client, tmp_path / "log"):
+    with run_server(shlex.split(line), Address(port=client.port), tmp_path / "log"):
         assert request(f"{client.url}/v1/chat/completions", CHAT)["timings"]["draft_n"] > 0
 
 

@@ -13,21 +13,20 @@ import tiny
 from gpu_fixtures import TOOLS, environment, lavapipe_environment
 from harness import ROOT, Server, compile_library, dspark, read_tensors, refusal
 
-from dspark.cli.options import RunOptions
 from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine import gpu_toolchain
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import gpus
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch import backend
+from dspark.runtime.launch import backend as policy
+from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.ranking import Ranking, load_ranking, save_ranking
-from dspark.runtime.launch.start import proven, started
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.start import settle_backend, start
 from dspark.runtime.models.resolve import find_model
-from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import Launch, router_command, server_command
-from dspark.runtime.server.private import our_server
-from dspark.runtime.server.process import LOOPBACK, claim_port, running
+from dspark.runtime.server.process import Address, run_server
 
 QUESTION = ("-p", "Hi", "--max-tokens", 4, "--ctx", 256)
 
@@ -62,16 +61,16 @@ def fake_drivers(tmp_path, monkeypatch):
     return install
 
 
-def prepare(small, backend=Backend.auto, context=256, **settings):
-    return RunOptions(str(small.target), str(small.draft), False, "auto", context, None, backend).prepare(**settings)
+def prepared(small, backend=Backend.auto, context=256, **settings):
+    return prepare(RunSettings(str(small.target), str(small.draft), ctx=context, backend=backend), REPORTER, **settings)
 
 
 def test_auto_never_takes_a_rasteriser(gpu, small):
-    assert prepare(small).gpu is None
+    assert prepared(small).gpu is None
     assert "dspark-vulkan" not in dspark("build").stdout
     assert gpu.engine.samefile(dspark("build", "--backend", "vulkan").stdout.strip())
     save_ranking(find_model(str(small.target)).source.key(), Ranking("small", [Backend.vulkan, Backend.cpu]))
-    assert prepare(small).gpu is None
+    assert prepared(small).gpu is None
 
 
 def test_a_named_backend_takes_a_rasteriser_only_when_told(gpu, small, monkeypatch):
@@ -88,21 +87,21 @@ def test_a_named_backend_without_a_device_fails_before_any_download(backend, mon
 
 
 def test_auto_takes_a_gpu(real_looking, small, engine):
-    launch = prepare(small)
+    launch = prepared(small)
     assert (launch.backend, launch.target) == ("vulkan", small.target)
-    command = server_command(engine, launch, LOOPBACK, 1)
+    command = server_command(launch)
     assert Path(command[0]).parent.samefile(real_looking.engine)
-    assert prepare(small, Backend.cpu).gpu is None
-    assert prepare(small, only_gpu=Backend.cuda).gpu is None
+    assert prepared(small, Backend.cpu).gpu is None
+    assert prepared(small, only_gpu=Backend.cuda).gpu is None
 
 
 def test_a_model_that_does_not_fit_the_gpu(real_looking, small, monkeypatch, capsys):
-    monkeypatch.setattr(backend, "open_gpu", lambda *_: replace(real_looking, free_bytes=210_000_000))
-    assert prepare(small).gpu
-    assert prepare(small, context=8192).gpu is None
+    monkeypatch.setattr(policy, "open_gpu", lambda *_: replace(real_looking, free_bytes=210_000_000))
+    assert prepared(small).gpu
+    assert prepared(small, context=8192).gpu is None
     assert re.search(r"Not using vulkan.*available to llvmpipe.*Using the CPU", capsys.readouterr().err, re.DOTALL)
     with pytest.raises(DsparkError, match=r"--ctx \d+ would fit"):
-        prepare(small, Backend.vulkan, context=8192)
+        prepared(small, Backend.vulkan, context=8192)
 
 
 def test_a_backend_that_does_not_load(gpu, small, fake_drivers):
@@ -122,27 +121,22 @@ def test_a_driver_that_crashes(engine, small, fake_drivers):
 
 
 def test_a_server_that_does_not_start_on_the_gpu(gpu, engine, small, tmp_path, capsys):
-    named = Launch("small", small.target, gpu=replace(gpu, device="Vulkan9"))
-    chosen, client = replace(named, may_leave_gpu=True), Client(LOOPBACK, claim_port(LOOPBACK, 0))
-
-    def start(launches):
-        return our_server(engine, *launches)(client, tmp_path / "log")
-
-    with started([chosen], start, REPORTER) as server:
+    named = Launch("small", small.target, engine=engine, gpu=replace(gpu, device="Vulkan9"))
+    chosen = replace(named, may_leave_gpu=True)
+    with start([chosen], REPORTER) as server:
         assert len(Server(server).complete([5], 3, ignore_eos=True)["tokens"]) == 3
     assert re.search(r"did not start on llvmpipe.*Vulkan9.*Using the CPU", capsys.readouterr().err, re.DOTALL)
-    assert proven(chosen, REPORTER).gpu is None
-    with pytest.raises(DsparkError, match="Vulkan9"), started([named], start, REPORTER):
+    assert settle_backend(chosen, REPORTER).gpu is None
+    with pytest.raises(DsparkError, match="Vulkan9"), start([named], REPORTER):
         pass
 
 
 def test_one_server_holds_a_model_on_the_gpu_and_one_on_the_cpu(gpu, engine, small, tmp_path):
     launches = [
-        Launch(name, small.target, small.draft, context=256, extra=("--verbose",), gpu=place)
+        Launch(name, small.target, small.draft, context=256, extra=("--verbose",), engine=engine, gpu=place)
         for name, place in (("a", None), ("b", gpu))
     ]
-    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
-    with running(router_command(engine, launches, 2, client.host, client.port), client, tmp_path / "log") as router:
+    with run_server(router_command(launches, 2), Address(), tmp_path / "log") as router:
         for launch in launches:
             assert Server(router).chat("Hi", 3, model=launch.name)["usage"]["completion_tokens"]
             assert ("Vulkan0 model buffer size" in Server(router).log) == bool(launch.gpu)
@@ -158,19 +152,19 @@ def test_missing_tools_are_named_with_their_packages(engine, small, real_looking
     monkeypatch.setenv("DSPARK_ENGINE", str(unbuilt))
     monkeypatch.setattr(gpu_toolchain, "_prefixes", lambda: [tmp_path])
 
-    assert prepare(small).gpu is None
+    assert prepared(small).gpu is None
     assert re.search(
         "Not using vulkan.*Vulkan headers.*libvulkan-dev.*spirv-headers", capsys.readouterr().err, re.DOTALL
     )
     with pytest.raises(DsparkError, match="libvulkan-dev"):
-        prepare(small, Backend.vulkan)
+        prepared(small, Backend.vulkan)
 
 
 def test_a_backend_without_our_kernels_gets_the_same_weights_in_stock_types(
     real_looking, small, serve, stock_simple, monkeypatch
 ):
-    monkeypatch.setattr(backend, "WITHOUT_OUR_KERNELS", (Backend.vulkan,))
-    launch = prepare(small)
+    monkeypatch.setattr(policy, "WITHOUT_OUR_KERNELS", (Backend.vulkan,))
+    launch = prepared(small)
     for ours, portable in ((small.target, launch.target), (small.draft, launch.draft)):
         before, after = read_tensors(ours), read_tensors(portable)
         assert "w4" in {kind for kind, _ in before.values()}
@@ -178,7 +172,7 @@ def test_a_backend_without_our_kernels_gets_the_same_weights_in_stock_types(
             assert after[name][0] == {"w4": "q5_0", "w6": "q8_0"}.get(kind, kind)
             assert (after[name][1] == values).all()
     assert launch.target.parent == paths.stored("models")
-    assert prepare(small).target == launch.target
+    assert prepared(small).target == launch.target
     assert "portable" in dspark("list").stdout
 
     subprocess.run([stock_simple, "-m", launch.target, "-n", "2", "the"], check=True, capture_output=True)
@@ -199,7 +193,7 @@ def test_bench_compares_backends_and_auto_follows(real_looking, small):
 
     for order in ([Backend.cpu, Backend.vulkan], [Backend.vulkan, Backend.cpu]):
         save_ranking(key, Ranking("small", order))
-        assert prepare(small).backend == order[0]
+        assert prepared(small).backend == order[0]
     assert "one of them" in refusal("bench", small.target, "--compare-backends", "--backend", "cpu")
 
 

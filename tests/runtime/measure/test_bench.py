@@ -31,7 +31,8 @@ WITH_STAND_IN = [
     sys.executable,
     "-P",
     "-c",
-    "from dspark.cli import main; from dspark.cli.bench import command as bench; ours = bench.build; bench.build = lambda **_: ours(); main.main()",
+    "from dspark.cli import main; from dspark.cli.bench import command as bench\n"
+    "ours = bench.build; bench.build = lambda **_: ours(); main.main()",
     "bench",
     "--stock",
 ]
@@ -48,9 +49,9 @@ def types_in(path):
 def test_stock_gets_its_own_defaults_and_the_first_rates():
     extra = ("--spec-synth-rates", RATES, "--ignore-eos", "--spec-draft-n-max", "7", "--seed", "-1")
     simulated = stock(extra=extra)
-    common = "--model t.gguf --host h --port 1 --metrics --ctx-size 8192"
-    assert " ".join(simulated.command(PLAIN, "h", 1)[1:]) == f"{common} --ignore-eos --seed -1"
-    assert " ".join(simulated.command(Setting("draft-dspark", 3), "h", 1)[1:]) == (
+    common = "--model t.gguf --metrics --ctx-size 8192"
+    assert " ".join(simulated.command(PLAIN)[1:]) == f"{common} --ignore-eos --seed -1"
+    assert " ".join(simulated.command(Setting("draft-dspark", 3))[1:]) == (
         f"{common} --spec-type draft-dspark --model-draft d.gguf --spec-draft-n-max 3 --spec-draft-p-min 0 "
         "--spec-synth-rates 0.9,0.8,0.7 --ignore-eos --seed -1"
     )
@@ -77,19 +78,20 @@ def test_flags_are_read_from_the_servers_help(engine):
 
 
 def test_stocks_files(engine, small, tmp_path, home):
-    ours = Launch("m", small.target, small.draft)
+    ours = Launch("m", small.target, small.draft, engine=engine)
     for sources in ((small.awq, small.dspark), (small.target, small.draft)):
         found = [find_model(str(path)).source for path in sources]
-        files = stock_files(engine, ours, *found)
+        files = stock_files(engine, replace(ours, source=found[0], draft_source=found[1]))
         for file, source in zip(files, found, strict=True):
             assert file.parent == home / "models" and file.name.startswith(f"{source.name}-q4_0-")
             assert types_in(file)["blk.0.ffn_up.weight"] == "q4_0" and not {"w4", "w6"} & set(types_in(file).values())
-        assert stock_files(tmp_path / "no engine needed", ours, *found) == files
+        assert (
+            stock_files(tmp_path / "no engine needed", replace(ours, source=found[0], draft_source=found[1])) == files
+        )
     assert len(list((home / "models").iterdir())) == 4
 
     convert(small.awq, q8_0 := tmp_path / "q8_0.gguf", "q8_0")
-    sources = (find_model(str(path)).source for path in (q8_0, small.dspark))
-    target, draft = stock_files(engine, replace(ours, target=q8_0), *sources)
+    target, draft = stock_files(engine, replace(ours, target=q8_0, source=sources[0], draft_source=sources[1]))
     assert target == q8_0 and types_in(draft)["blk.0.ffn_up.weight"] == "q8_0"
 
 
@@ -136,8 +138,11 @@ def test_models_that_do_not_fit_together_follow_one_another(engine, small, monke
     monkeypatch.setenv("DSPARK_MEMORY", "500MB")
     reporter = type(SILENT)()
     reporter.note = (notes := []).append
-    entries = [Entry(Launch(name, small.target, context=512, threads=1, extra=("--ignore-eos",))) for name in "ab"]
-    found = Bench(engine, load_prompts(None), reporter, system_tokens=0).run(entries, 0)
+    entries = [
+        Entry(Launch(name, small.target, context=512, threads=1, extra=("--ignore-eos",), engine=engine))
+        for name in "ab"
+    ]
+    found = Bench(load_prompts(None), reporter, system_tokens=0).run(entries, 0)
     assert "one after another" in notes[0]
     assert [(each.entry.launch.name, len(each.default.replies)) for each in found] == [("a", 2), ("b", 2)]
 

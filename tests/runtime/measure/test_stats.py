@@ -30,7 +30,7 @@ def measured(small):
         for role, its in speeds.items():
             replies = {number: Reply("", 101, 0.1, 100 / speed) for number, speed in enumerate(its)}
             runners.append(Runner(role, small.target, None, [1.0], [100.0], replies))
-        return Measurement(Entry(Launch(name, small.target, extra=extra)), runners)
+        return Measurement(Entry(Launch(name, small.target, extra=extra, engine=None)), runners)
 
     return make
 

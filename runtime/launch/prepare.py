@@ -1,0 +1,70 @@
+"""Takes settings to a complete `Launch`: fetches, converts and builds what is missing, and chooses a backend."""
+
+from pathlib import Path
+
+from dspark.runtime import paths
+from dspark.runtime.engine.background import building_in_background
+from dspark.runtime.engine.build import build
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.host.cpu import default_threads
+from dspark.runtime.launch.backend import check_backend, place
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.modelfile.draft_match import check_files_match, require_target
+from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import stored_gguf
+from dspark.runtime.progress import SILENT, Reporter
+from dspark.runtime.server.command import Launch
+
+
+def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backend | None = None) -> Launch:
+    """With `only_gpu`, auto chooses between that backend and the CPU."""
+    return place(unplaced_launch(settings, reporter), settings.backend, reporter, only_gpu)
+
+
+def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launch:
+    """Has its files and its engine, but no backend has been chosen, and it may not fit in memory."""
+    check_backend(settings.backend)
+    model = find_model(settings.model)
+    draft_source = find_model(settings.draft).source if settings.draft else None if settings.no_draft else model.draft
+
+    with building_in_background(reporter):
+        target = stored_gguf(model.source, target=model.target, reporter=reporter)
+        header = read_header(target, brief=True)
+        require_target(target, header)
+        draft = stored_gguf(draft_source, target=model.source, reporter=reporter) if draft_source else None
+        draft = draft and _usable_draft(draft, target, header, reporter)
+    return Launch(
+        model.name,
+        target,
+        draft,
+        settings.draft_length,
+        settings.ctx,
+        settings.threads or default_threads(),
+        settings.parallel,
+        settings.extra,
+        engine=build(reporter=reporter),
+        source=model.source,
+        draft_source=draft_source,
+        lookup=not draft_source and not settings.no_draft,
+        prompt_cache=_prompt_folder() if settings.keeps_prompts else None,
+        idle_seconds=settings.idle,
+        origins=settings.origins,
+    )
+
+
+def _usable_draft(draft: Path, target: Path, target_header: Header, reporter: Reporter) -> Path | None:
+    """A damaged draft only costs speed. One that was made for another target is a mistake, and stops the command."""
+    try:
+        header = read_header(draft, brief=True)
+    except DsparkError as error:
+        reporter.note(f"Warning: {error.cause} Continuing without the draft.")
+        return None
+    check_files_match(draft, header, target, target_header)
+    return draft
+
+
+def _prompt_folder() -> Path:
+    (folder := paths.stored("prompts")).chmod(0o700)
+    return folder
