@@ -19,11 +19,12 @@ class Llama:
     """Whether llama.cpp pairs neighbouring query and key rows. transformers pairs the halves of a head."""
     takes_biases = True
     rope_scalings: tuple[str, ...] = ("linear", "llama3")
+    default_rope_base = 10000.0
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.size = Dimensions.read(config)
-        self.is_tied = config.get("tie_word_embeddings", False) is True
+        self.size = Dimensions.read(config, self.default_rope_base)
+        self.is_tied = config.switch("tie_word_embeddings", False)
 
     def fields(self) -> dict[str, Any]:
         return self.size.fields(self.name)
@@ -55,6 +56,8 @@ class Qwen3(Llama):
         super().__init__(config)
         if config.switch("use_sliding_window", False):
             raise config.wrong("use_sliding_window", "false")
+        if "sliding_attention" in str(config.get("layer_types")):
+            raise config.wrong("layer_types", '"full_attention" for every layer')
 
     def layer_tensors(self, layer: int) -> LayerTensors:
         return self.size.layer_tensors() | self.size.head_norms()
@@ -68,12 +71,12 @@ class Lfm2(Llama):
     rotates_neighbours = False
     takes_biases = False
     rope_scalings = ("linear",)
+    default_rope_base = 1e6
 
     def __init__(self, config: Config) -> None:
         in_llama_terms = {
             "intermediate_size": self._feed_forward(config),
             "rms_norm_eps": config.number("norm_eps", 1e-5),
-            "rope_theta": config.number("rope_theta", 1e6),
             "tie_word_embeddings": config.switch("tie_embedding", config.switch("tie_word_embeddings", True)),
         }
         super().__init__(Config(config.path, config.values | in_llama_terms))

@@ -90,6 +90,6 @@ class AwqWeights(Weights):
         if not np.array_equal(weights.scales, scales):
             raise DsparkError(
                 f"The scales of {self.name} do not fit F16, so w4 and portable cannot hold these weights exactly.",
-                "Convert with --type q8_0.",
+                "Use another type: dspark convert MODEL --type q8_0",
             )
         return blocks.pack(weights, 4) if encoding == W4 else blocks.pack_q5_0(weights)

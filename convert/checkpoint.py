@@ -10,10 +10,11 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
+from dspark.convert.adapters import refuse_adapter_alone, refuse_unmerged
 from dspark.convert.config import Config, read_json, refuse_lfs_pointer
 from dspark.runtime.errors import DsparkError
 
-INDEX = "model.safetensors.index.json"
+SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "I32": "<u4"}
 DOWNLOAD_AGAIN = "Download the checkpoint again, with all its files."
 
@@ -39,9 +40,15 @@ def name_some(names: list[str]) -> str:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        # The dot leaves out the "._" files that macOS puts beside each file on foreign disks.
+        present = sorted(path for path in folder.glob("[!.]*.safetensors") if not path.name.startswith("adapter_model"))
+        if not present:
+            _explain_missing_weights(folder)
         self.config = Config(folder / "config.json", read_json(folder / "config.json"))
+        files = _weight_files(folder, present)
+        self.unread_files = [file for file in present if file not in files]
         self.tensors: dict[str, Tensor] = {}
-        for file in _weight_files(folder):
+        for file in files:
             for tensor in _map_file(file):
                 if earlier := self.tensors.get(tensor.name):
                     raise DsparkError(
@@ -49,6 +56,7 @@ class Checkpoint:
                         "Keep one set of weight files in the folder.",
                     )
                 self.tensors[tensor.name] = tensor
+        refuse_unmerged(folder, self.tensors)
 
     @property
     def architecture(self) -> str:
@@ -93,10 +101,19 @@ class Checkpoint:
         return tensor
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    # The dot leaves out the "._" files that macOS puts beside each file on foreign disks.
-    present = sorted(path for path in folder.glob("*.safetensors") if not path.name.startswith("."))
+def _explain_missing_weights(folder: Path) -> None:
+    """A trainer's output folder holds an adapter, or a subfolder for each checkpoint."""
+    refuse_adapter_alone(folder)
+    inner = sorted(path.parent.name for path in folder.glob("*/config.json"))
+    if inner and not (folder / "config.json").exists():
+        raise DsparkError(f"{folder} has no config.json.", f"Pass one of the folders inside it: {name_some(inner)}.")
+
+
+def _weight_files(folder: Path, present: list[Path]) -> list[Path]:
+    # transformers also prefers the single file. Shards beside it are usually left from an earlier save.
     listed = Config(folder / INDEX, read_json(folder / INDEX, required=False)).section("weight_map").values
+    if folder / SINGLE_FILE in present and SINGLE_FILE not in listed.values():
+        return [folder / SINGLE_FILE]
     if listed:
         files = sorted({folder / Path(str(name)).name for name in listed.values()})
         if missing := [file.name for file in files if not file.is_file()]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.draft import Target, plan_draft
+from dspark.convert.omissions import warn_of_omissions
 from dspark.convert.target import plan_target
 from dspark.convert.writer import FILE_TYPES, write
 from dspark.runtime.errors import DsparkError
@@ -68,9 +69,10 @@ def convert(
     else:
         raise DsparkError(
             f"{folder} is a draft, which cannot answer alone and has no tokenizer.",
-            "To convert it, name its target with --target. To run it, name its target and pass this as --draft.",
+            f"To run it: dspark chat TARGET --draft {folder}\nTo convert it: dspark convert {folder} --target TARGET",
         )
 
+    warn_of_omissions(checkpoint, plan, reporter)
     source = source or folder.resolve().name
     output.parent.mkdir(parents=True, exist_ok=True)
     write(plan, output, source.partition("@")[0].rpartition("/")[2], source, reporter)

@@ -65,9 +65,15 @@ def recognise(tokenizer: dict[str, Any], path: Path, reporter: Reporter) -> str:
     if tokenizer["model"].get("type", "BPE") != "BPE" or not any(step["type"] == "ByteLevel" for step in steps):
         raise DsparkError(f"{path} has an unknown pre-tokenizer: it is not byte-level BPE.", remedy)
 
-    # NFC leaves nearly all text as it is, and llama.cpp ignores it too.
-    if others := [step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers") if step["type"] != "NFC"]:
-        reporter.note(f"Warning: {path} rewrites text with the normalizer {others[0]}, which llama.cpp will skip.")
+    normalizers = [step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")]
+    if normalizers == ["NFC"]:
+        reporter.note(
+            f"llama.cpp skips the NFC normalizer of {path}, which matters only for text with separate accents."
+        )
+    elif normalizers:
+        reporter.note(
+            f"Warning: {path} rewrites text with the normalizer {', '.join(normalizers)}, which llama.cpp will skip."
+        )
 
     name = NAMES.get(tuple(pattern for step in steps for pattern in _patterns(step)))
     if name is None:

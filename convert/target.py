@@ -11,6 +11,7 @@ from dspark.convert.architectures import USE_STOCK_CONVERTER, Llama, architectur
 from dspark.convert.awq import AwqWeights
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.encodings import BY_NAME, F32, Q5_0, Q8_0, W4, W6, Encoding, first_fitting
+from dspark.convert.sampling import sampling_fields
 from dspark.convert.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import ComputedVector, PlainWeights, RotaryWeights, Weights
@@ -21,13 +22,19 @@ from dspark.runtime.progress import Reporter
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def read_target(checkpoint: Checkpoint) -> Dimensions:
-    return architecture_of(checkpoint).size
-
-
 def output_head(checkpoint: Checkpoint, size: Dimensions) -> Weights:
-    name = EMBEDDING if architecture_of(checkpoint).is_tied else HEAD
+    name = EMBEDDING if _shares_head(checkpoint, architecture_of(checkpoint)) else HEAD
     return PlainWeights(checkpoint.tensor(name, (size.vocabulary, size.width)))
+
+
+def _shares_head(checkpoint: Checkpoint, model: Llama) -> bool:
+    """As in transformers, a stored head that differs from the embedding wins over a config that ties them."""
+    if not model.is_tied or HEAD not in checkpoint.tensors:
+        return model.is_tied
+    shape = (model.size.vocabulary, model.size.width)
+    embedding, head = (PlainWeights(checkpoint.tensor(name, shape)) for name in (EMBEDDING, HEAD))
+    parts = (slice(start, start + 1024) for start in range(0, shape[0], 1024))
+    return all(np.array_equal(embedding.values(rows), head.values(rows)) for rows in parts)
 
 
 def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, reporter: Reporter) -> Plan:
@@ -40,8 +47,12 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
             "Use --type q8_0, bf16 or f16, or round it to 4 bits with dspark quantize --type w4.",
         )
     _check_names(checkpoint, model)
+    _check_biases(checkpoint, reporter)
+    shares_head = _shares_head(checkpoint, model)
+    if model.is_tied and not shares_head:
+        reporter.note(f"Warning: {model.config.path} ties {HEAD} to the embedding, but they differ. Both are kept.")
 
-    plan = Plan(model.name, file_type, model.fields())
+    plan = Plan(model.name, file_type, model.fields() | sampling_fields(checkpoint.folder, checkpoint.config, reporter))
     _add_rope_scaling(plan, model)
     plan.tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter)
 
@@ -70,7 +81,7 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
     norm, name = model.final_norm
     plan.add(name, PlainWeights(checkpoint.tensor(norm, (size.width,))), F32)
     # A tied head gets a copy when its type is coarser: only a few rows of the embedding are read per step.
-    if not model.is_tied or head_type != embedding_type:
+    if not shares_head or head_type != embedding_type:
         plan.add("output.weight", output_head(checkpoint, size), head_type)
     return plan
 
@@ -101,8 +112,24 @@ def _check_names(checkpoint: Checkpoint, model: Llama) -> None:
             required += [f"{stem}.{suffix}" for suffix in (awq.PARTS if is_packed else ("weight",))]
             if len(shape) == 2 and model.takes_biases:
                 optional.add(f"{stem}.bias")
+    if [name for name in required if name not in checkpoint.tensors] == [HEAD]:
+        raise DsparkError(
+            f"{checkpoint.folder} lacks {HEAD}, and its config.json does not tie it to the embedding.",
+            "If the model shares them, set tie_word_embeddings to true. Otherwise download the checkpoint again.",
+        )
     checkpoint.require(required)
     checkpoint.refuse_others({*required, *optional})
+
+
+def _check_biases(checkpoint: Checkpoint, reporter: Reporter) -> None:
+    config = checkpoint.config
+    for key, block in (("attention_bias", ".self_attn."), ("mlp_bias", ".mlp.")):
+        has_biases = any(block in name and name.endswith(".bias") for name in checkpoint.tensors)
+        if has_biases != config.switch(key, False):
+            found = "have such biases, which are kept" if has_biases else "have no such biases"
+            reporter.note(
+                f"Warning: {key} is {'off' if has_biases else 'on'} in {config.path}, but the weights {found}."
+            )
 
 
 def _add_rope_scaling(plan: Plan, model: Llama) -> None:

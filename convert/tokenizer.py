@@ -6,8 +6,10 @@ from typing import Any
 
 from gguf import TokenType
 
+from dspark.convert.checkpoint import name_some
 from dspark.convert.config import GET_IT_AGAIN, Config, read_json
 from dspark.convert.pretokenizer import recognise
+from dspark.convert.templates import template_fields
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.progress import Reporter
 
@@ -34,8 +36,9 @@ def tokenizer_fields(folder: Path, config: Config, reporter: Reporter) -> dict[s
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
         special = _special_ids(folder, config, settings, tokens)
         adds_bos = _adds_bos(tokenizer, settings, tokens[special["bos"]] if "bos" in special else None)
-        template = _chat_template(folder, settings)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        templates = template_fields(folder, settings, reporter)
+        _warn_of_unused(folder, tokenizer, settings, tokens, reporter)
+    except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise DsparkError(f"The tokenizer files in {folder} are malformed ({error!r}).", GET_IT_AGAIN) from error
     if not merges:
         raise DsparkError(f"{path} has no merges.", GET_IT_AGAIN)
@@ -50,21 +53,33 @@ def tokenizer_fields(folder: Path, config: Config, reporter: Reporter) -> dict[s
         "tokenizer.ggml.clean_spaces": settings.get("clean_up_tokenization_spaces") is True,
     }
     fields |= {f"tokenizer.ggml.{kind}_token_id": token for kind, token in special.items()}
-    if template:
-        fields["tokenizer.chat_template"] = template
-    else:
+    return fields | templates
+
+
+def _warn_of_unused(
+    folder: Path, tokenizer: dict[str, Any], settings: dict[str, Any], tokens: list[str], reporter: Reporter
+) -> None:
+    added = tokenizer.get("added_tokens") or []
+    if greedy := [token["content"] for token in added if any(map(token.get, ("lstrip", "rstrip", "single_word")))]:
         reporter.note(
-            f"Warning: {folder} has no chat template, in chat_template.jinja or tokenizer_config.json. "
-            "Chats will use ChatML, which this model may not know."
+            f"Warning: llama.cpp ignores lstrip, rstrip and single_word, which {folder / 'tokenizer.json'} sets for "
+            f"{name_some(greedy)}. Text around those tokens may be split otherwise than in training."
         )
-    return fields
+    for kind in ("bos", "eos"):
+        if (text := _named_token(settings, kind)) and text not in tokens:
+            reporter.note(f"Warning: the {kind}_token of {folder}, {text}, is not in its vocabulary, and is ignored.")
+    pieces = _text_template(tokenizer)
+    if "SpecialToken" in pieces[-1] if pieces else settings.get("add_eos_token") is True:
+        reporter.note(f"Warning: the tokenizer of {folder} adds an end token to every text. Prompts will not get one.")
 
 
 def _vocabulary(
     tokenizer: dict[str, Any], settings: dict[str, Any], size: int, path: Path
 ) -> tuple[list[str], list[int]]:
     entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
-    added = {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
+    older = read_json(path.with_name("added_tokens.json"), required=False)
+    added = {index: {"content": text} for text, index in older.items() if index not in entries}
+    added |= {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens") or []}
     for index, token in added.items():
         is_control = token.get("special") or LOOKS_SPECIAL.fullmatch(token["content"])
@@ -73,7 +88,7 @@ def _vocabulary(
     if max(entries) >= size:
         raise DsparkError(
             f"{path} has ids up to {max(entries)}, but the model has only {size} tokens.",
-            "Check that the tokenizer belongs to this model.",
+            "Check that the tokenizer belongs to this model. After adding tokens, call resize_token_embeddings().",
         )
     ordered = [entries.get(index) or (f"[PAD{index}]", TokenType.UNUSED) for index in range(size)]
     return [text for text, _ in ordered], [int(kind) for _, kind in ordered]
@@ -85,8 +100,7 @@ def _special_ids(folder: Path, config: Config, settings: dict[str, Any], tokens:
 
     def ids_of(kind: str) -> list[int]:
         """From every file that names one, the tokenizer's own first."""
-        named = settings.get(f"{kind}_token")
-        text = named.get("content") if isinstance(named, dict) else named
+        text = _named_token(settings, kind)
         found = [tokens.index(text)] if text in tokens else []
         for source in configs:
             value = source.get(f"{kind}_token_id", [])
@@ -106,22 +120,20 @@ def _special_ids(folder: Path, config: Config, settings: dict[str, Any], tokens:
     return {kind: ids[0] for kind, ids in others.items() if ids} | dict(zip(END_KEYS, ends, strict=False))
 
 
+def _named_token(settings: dict[str, Any], kind: str) -> Any:
+    named = settings.get(f"{kind}_token")
+    return named.get("content") if isinstance(named, dict) else named
+
+
+def _text_template(tokenizer: dict[str, Any]) -> list[dict[str, Any]]:
+    """The special tokens that the tokenizer puts around a text, and the text's place among them."""
+    processor = tokenizer.get("post_processor") or {}
+    steps = processor.get("processors") or [processor]
+    return next((step["single"] for step in steps if step.get("type") == "TemplateProcessing"), [])
+
+
 def _adds_bos(tokenizer: dict[str, Any], settings: dict[str, Any], bos: str | None) -> bool:
     """Whether plain text gets a BOS token. In chats, llama.cpp then drops the one that a template writes."""
-    processor = tokenizer.get("post_processor") or {}
-    for step in processor.get("processors") or [processor]:
-        if step.get("type") == "TemplateProcessing":
-            return bos is not None and step["single"][0].get("SpecialToken", {}).get("id") == bos
+    if pieces := _text_template(tokenizer):
+        return bos is not None and pieces[0].get("SpecialToken", {}).get("id") == bos
     return bos is not None and settings.get("add_bos_token") is True
-
-
-def _chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    path = folder / "chat_template.jinja"
-    if path.is_file():
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return text.replace("\r\n", "\n")  # as Python's Jinja reads a file that git checked out on Windows
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template if isinstance(template, str) else None

@@ -9,6 +9,17 @@ LayerTensors = dict[str, tuple[str, tuple[int, ...]]]
 """By name within a checkpoint's layer: the name within a GGUF block, and the shape."""
 
 
+def _rope_settings(config: Config) -> Config:
+    """transformers 5 writes rope_parameters, and lets the older rope_scaling win, which people add by hand."""
+    values: dict[str, Any] = {}
+    for section in map(config.section, ("rope_parameters", "rope_scaling")):
+        kind = section.get("rope_type", section.get("type"))
+        if not kind and section.get("factor", 1) != 1:
+            raise section.wrong("rope_type", "given with a scaling factor")
+        values |= section.values | ({"rope_type": kind} if kind else {})
+    return Config(config.path, values)
+
+
 @dataclass(frozen=True)
 class Dimensions:
     layers: int
@@ -24,7 +35,7 @@ class Dimensions:
     rope: Config
 
     @classmethod
-    def read(cls, config: Config) -> "Dimensions":
+    def read(cls, config: Config, default_rope_base: float = 10000) -> "Dimensions":
         width, heads = config.count("hidden_size"), config.count("num_attention_heads")
         kv_heads, head_size = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
         if heads % kv_heads:
@@ -34,8 +45,7 @@ class Dimensions:
         if config.get("hidden_act", "silu") != "silu":
             raise config.wrong("hidden_act", '"silu"')
 
-        # transformers 5 moved the base and the scaling into rope_parameters.
-        rope = Config(config.path, config.section("rope_scaling").values | config.section("rope_parameters").values)
+        rope = _rope_settings(config)
         for source in (config, rope):
             if source.get("partial_rotary_factor", 1) != 1:
                 raise source.wrong("partial_rotary_factor", "1")
@@ -49,13 +59,13 @@ class Dimensions:
             vocabulary=config.count("vocab_size"),
             context=config.count("max_position_embeddings", 2048),
             norm_epsilon=config.number("rms_norm_eps", 1e-6),
-            rope_base=rope.number("rope_theta", config.number("rope_theta", 10000)),
+            rope_base=rope.number("rope_theta", config.number("rope_theta", default_rope_base)),
             rope=rope,
         )
 
     @property
     def rope_type(self) -> str:
-        return str(self.rope.get("rope_type", self.rope.get("type", "default")))
+        return str(self.rope.get("rope_type", "default"))
 
     def fields(self, architecture: str) -> dict[str, Any]:
         values = {

@@ -38,7 +38,8 @@ class Weights(ABC):
                 return self.round(values, encoding)
         except FloatingPointError as error:
             raise DsparkError(
-                f"{self.name} holds values too large for {encoding.name}.", "Convert with --type bf16."
+                f"{self.name} holds values too large for {encoding.name}.",
+                "Use another type: dspark convert MODEL --type bf16",
             ) from error
 
     def round(self, values: Floats, encoding: Encoding) -> Bytes:

@@ -15,9 +15,10 @@ import numpy as np
 
 from dspark.convert.blocks import Bytes
 from dspark.convert.encodings import Encoding
+from dspark.convert.versions import VERSION_KEY, converter_version
 from dspark.convert.weights import Weights
 from dspark.runtime.files import require_space, whole_file
-from dspark.runtime.modelfile.draft_match import vocabulary_sha256
+from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE, vocabulary_sha256
 from dspark.runtime.modelfile.header import FORMAT_VERSION
 from dspark.runtime.progress import Reporter
 
@@ -87,6 +88,7 @@ def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) 
         "general.file_type": FILE_TYPES[plan.file_type],
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "dspark.format_version": FORMAT_VERSION,
+        VERSION_KEY: converter_version(plan.architecture == DRAFT_ARCHITECTURE),
         "dspark.type": plan.file_type,
         "dspark.source": source,
         "dspark.vocabulary_sha256": vocabulary_sha256(tokens),
