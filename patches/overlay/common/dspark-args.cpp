@@ -1,5 +1,6 @@
 #include "dspark-args.h"
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdlib>
 #include <stdexcept>
@@ -108,4 +109,29 @@ std::vector<common_arg> dspark_args(const common_params_dspark & defaults) {
         args.push_back(arg.set_examples({ LLAMA_EXAMPLE_SERVER }));
     }
     return args;
+}
+
+void dspark_add_api_keys(common_params & params, const std::vector<std::string> & keys) {
+    const size_t earlier = params.api_keys.size();
+    for (const std::string & key : keys) {
+        if (const std::string stripped = string_strip(key); !stripped.empty()) {
+            params.api_keys.push_back(stripped);
+        }
+    }
+    if (params.api_keys.size() == earlier) {
+        throw std::invalid_argument("it gives no key, and the server would be open to anyone");
+    }
+}
+
+std::vector<std::string> dspark_read_api_keys(std::istream & file) {
+    std::vector<std::string> keys;
+    for (std::string line; std::getline(file, line);) {
+        // A key is ASCII, so in UTF-16 it differs only by zero bytes and the byte-order mark.
+        line.erase(std::remove(line.begin(), line.end(), '\0'), line.end());
+        line = string_strip(line.erase(0, line.find_first_not_of("\xEF\xBB\xBF\xFE\xFF")));
+        if (line[0] != '#') {
+            keys.push_back(line);
+        }
+    }
+    return keys;
 }

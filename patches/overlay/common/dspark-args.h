@@ -3,6 +3,13 @@
 
 #include "arg.h"
 
+#include <istream>
 #include <vector>
 
 std::vector<common_arg> dspark_args(const common_params_dspark & defaults);
+
+// Throws if all are blank, so that a server which was asked for a key never starts open.
+void dspark_add_api_keys(common_params & params, const std::vector<std::string> & keys);
+
+// The lines that are not comments, from a file in UTF-8 or UTF-16 with any line ends.
+std::vector<std::string> dspark_read_api_keys(std::istream & file);
