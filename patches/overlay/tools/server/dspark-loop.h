@@ -1,4 +1,4 @@
-// Notices a reply that repeats itself exactly, and tells the client what was cut.
+// Notices a reply that repeats itself exactly.
 #pragma once
 
 #include "server-common.h"
@@ -28,27 +28,4 @@ class dspark_loop {
     std::array<llama_token, MAX_PERIOD> latest   = {};
     std::array<int, MAX_PERIOD>         runs     = {};  // by period: latest tokens that equal the one a period before
     int                                 n_tokens = 0;
-};
-
-struct dspark_notices {
-    bool has_looped      = false;
-    bool is_thinking_cut = false;
-
-    // A reply in any of the APIs, or the final events of its stream.
-    json added_to(json reply) const {
-        if (reply.is_array()) {
-            for (json & event : reply) {
-                json & data = event.contains("data") ? event.at("data") : event;
-                data        = added_to(data);
-            }
-        } else if (reply.is_object()) {
-            if (has_looped) {
-                reply["stopped"] = "repetition";
-            }
-            if (is_thinking_cut) {
-                reply["thinking_cut"] = true;
-            }
-        }
-        return reply;
-    }
 };

@@ -1,5 +1,6 @@
 #include "dspark-prompt-store.h"
 
+#include "hash/xxhash/xxhash.h"
 #include "log.h"
 
 #include <algorithm>
@@ -14,13 +15,19 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr char FORMAT[] = "dspark-prompt 1 ";
+constexpr char FORMAT[]   = "dspark-prompt 2 ";
+constexpr char FORMAT_1[] = "dspark-prompt 1 ";  // had no checksum
 
 struct trailer {
     uint64_t state_bytes;
     uint64_t n_tokens;
     char     format[16];
     char     key[16];
+
+    bool has_format(const char * name) const { return std::memcmp(format, name, sizeof(format)) == 0; }
+
+    // The checksum covers these, and follows them.
+    uint64_t content_bytes() const { return state_bytes + n_tokens * sizeof(llama_token); }
 };
 
 // All that decides the values in a slot's state.
@@ -51,18 +58,48 @@ std::string key_of(const common_params & params) {
     return string_format("%016" PRIx64, hash);
 }
 
-// Leaves the stream at the tokens.
-std::optional<trailer> read_trailer(std::ifstream & in) {
+// Whatever the last bytes hold.
+trailer last_bytes(std::ifstream & in) {
     trailer end = {};
     in.seekg(-static_cast<std::streamoff>(sizeof(end)), std::ios::end);
-    const uint64_t n_before = in.tellg();
-    if (!in.read(reinterpret_cast<char *>(&end), sizeof(end)) ||
-        std::memcmp(end.format, FORMAT, sizeof(end.format)) != 0 || end.state_bytes > n_before ||
-        end.n_tokens != (n_before - end.state_bytes) / sizeof(llama_token)) {
+    in.read(reinterpret_cast<char *>(&end), sizeof(end));
+    return end;
+}
+
+// Leaves the stream at the tokens.
+std::optional<trailer> read_trailer(std::ifstream & in) {
+    const trailer  end  = last_bytes(in);
+    const uint64_t size = in.tellg();
+    if (!in || !end.has_format(FORMAT) || end.state_bytes > size || end.n_tokens > size ||
+        end.content_bytes() + sizeof(uint64_t) + sizeof(end) != size) {
         return {};
     }
     in.seekg(end.state_bytes);
     return end;
+}
+
+// Of the stream's first bytes, which it is left after.
+uint64_t checksum_of(std::ifstream & in, uint64_t n_bytes) {
+    const std::unique_ptr<XXH3_state_t, decltype(&XXH3_freeState)> state(XXH3_createState(), XXH3_freeState);
+    XXH3_64bits_reset(state.get());
+
+    std::vector<char> buffer(1 << 18);
+    for (in.seekg(0); n_bytes > 0 && in.read(buffer.data(), std::min<uint64_t>(buffer.size(), n_bytes));) {
+        XXH3_64bits_update(state.get(), buffer.data(), in.gcount());
+        n_bytes -= in.gcount();
+    }
+    return XXH3_64bits_digest(state.get());
+}
+
+bool is_intact(const fs::path & file) {
+    std::ifstream in(file, std::ios::binary);
+    const auto    end = read_trailer(in);
+    if (!end) {
+        return false;
+    }
+    const uint64_t found  = checksum_of(in, end->content_bytes());
+    uint64_t       stored = 0;
+    return in.read(reinterpret_cast<char *>(&stored), sizeof(stored)) && stored == found;
 }
 
 // Whatever else is in the folder is left alone.
@@ -104,14 +141,24 @@ bool dspark_prompt_store::stamp(const path & file, const llama_tokens & tokens) 
 
     std::ofstream out(file, std::ios::binary | std::ios::app);
     out.write(reinterpret_cast<const char *>(tokens.data()), tokens.size() * sizeof(llama_token));
+    out.flush();
+
+    std::ifstream  in(file, std::ios::binary);
+    const uint64_t checksum = checksum_of(in, end.content_bytes());
+    out.write(reinterpret_cast<const char *>(&checksum), sizeof(checksum));
     out.write(reinterpret_cast<const char *>(&end), sizeof(end));
-    return !error && out.flush();
+    return !error && in && out.flush();
 }
 
-bool dspark_prompt_store::is_for_another_model(const path & file) const {
+void dspark_prompt_store::check(const path & file) const {
     std::ifstream in(file, std::ios::binary);
-    const auto    end = read_trailer(in);
-    return end && std::string(end->key, sizeof(end->key)) != key;
+    const trailer end = last_bytes(in);
+    if ((end.has_format(FORMAT) || end.has_format(FORMAT_1)) && std::string(end.key, sizeof(end.key)) != key) {
+        throw std::runtime_error("it was saved with another model or other cache settings");
+    }
+    if (end.has_format(FORMAT) && !is_intact(file)) {
+        throw std::runtime_error("the file is damaged; send the prompt again, and save it anew");
+    }
 }
 
 std::vector<dspark_prompt_store::entry> dspark_prompt_store::entries(const llama_tokens & tokens) const {
@@ -134,17 +181,22 @@ std::vector<dspark_prompt_store::entry> dspark_prompt_store::entries(const llama
 
 std::optional<dspark_prompt_store::entry> dspark_prompt_store::find(const llama_tokens & tokens,
                                                                     size_t               n_wanted) const {
-    std::optional<entry> best;
-    for (const entry & candidate : entries(tokens)) {
-        if (candidate.n_shared >= n_wanted) {
-            best     = candidate;
-            n_wanted = candidate.n_shared + 1;
+    std::vector<entry> found = entries(tokens);
+    std::sort(found.begin(), found.end(), [](const entry & a, const entry & b) { return a.n_shared > b.n_shared; });
+    for (const entry & candidate : found) {
+        if (candidate.n_shared < n_wanted) {
+            break;
+        }
+        if (is_intact(candidate.file)) {
+            touch(candidate.file);
+            return candidate;
+        }
+        std::error_code ignored;
+        if (fs::remove(candidate.file, ignored)) {
+            LOG_WRN("deleted the damaged prompt file '%s'\n", candidate.file.u8string().c_str());
         }
     }
-    if (best) {
-        touch(best->file);
-    }
-    return best;
+    return {};
 }
 
 void dspark_prompt_store::keep(const llama_tokens &                             tokens,

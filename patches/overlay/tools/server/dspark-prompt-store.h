@@ -1,6 +1,6 @@
 // A private folder of saved slots, each found by its tokens and valid for one model alone.
 //
-// A file is llama.cpp's slot file, then the tokens and a trailer; docs/formats.md has the layout. Several servers may share
+// A file is llama.cpp's slot file, then the tokens, a checksum and a trailer; docs/formats.md has the layout. Several servers may share
 // the folder, so any file may vanish at any time.
 #pragma once
 
@@ -25,7 +25,8 @@ class dspark_prompt_store {
 
     bool is_on() const { return !folder.empty(); }
 
-    // The file that shares the most tokens, if that is at least `n_wanted`. This counts as its use.
+    // The intact file that shares the most tokens, if that is at least `n_wanted`. This counts as its use. Damaged files
+    // that would have been chosen are deleted.
     std::optional<entry> find(const llama_tokens & tokens, size_t n_wanted) const;
 
     // `write` fills the file that it is given. A failure is logged, and costs only time.
@@ -33,7 +34,9 @@ class dspark_prompt_store {
 
     // These two serve llama-server's own slot files too.
     bool stamp(const path & file, const llama_tokens & tokens) const;
-    bool is_for_another_model(const path & file) const;
+
+    // Throws std::runtime_error if the file is damaged or another model's. Stock's files say neither, and pass.
+    void check(const path & file) const;
 
   private:
     std::vector<entry> entries(const llama_tokens & tokens) const;

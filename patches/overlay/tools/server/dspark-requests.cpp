@@ -1,5 +1,7 @@
 #include "dspark-requests.h"
 
+#include <cstdlib>
+
 static void think_unless_told(json & body, bool is_on) {
     json arguments = json_value(body, "chat_template_kwargs", json::object());
     if (arguments.is_object() && !arguments.contains("enable_thinking")) {
@@ -8,37 +10,72 @@ static void think_unless_told(json & body, bool is_on) {
     }
 }
 
-// The Responses API has the name at the top, and the chat API inside "function".
-static std::string name_of(const json & item) {
-    return json_value(json_value(item, "function", item), "name", std::string());
-}
-
-static void force_named_tool(json & body) {
-    const std::string name = name_of(body.at("tool_choice"));
-    for (const json & tool : json_value(body, "tools", json::array())) {
-        if (name_of(tool) == name) {
-            body["tools"]               = json::array({ tool });
-            body["tool_choice"]         = "required";
-            body["parallel_tool_calls"] = false;
-            return;
-        }
-    }
-    throw std::invalid_argument("tool_choice names the function '" + name + "', which is not among the tools");
-}
-
-void dspark_settle_request(json & body, const server_chat_params & options) {
-    if (json_value(body, "tool_choice", json()).is_object()) {
-        force_named_tool(body);
-    }
+static void settle_tools(json & body, const server_chat_params & options) {
+    const json        caps      = common_chat_templates_get_caps(options.tmpls.get());
     const std::string choice    = json_value(body, "tool_choice", std::string("auto"));
     const bool        has_tools = !json_value(body, "tools", json()).empty();
     if (choice == "required" && !has_tools) {
         throw std::invalid_argument("tool_choice requires a call, but the request has no tools");
     }
-    if (has_tools && choice != "none" &&
-        !common_chat_templates_get_caps(options.tmpls.get()).value("supports_tools", true)) {
+    if (has_tools && choice != "none" && !caps.value("supports_tools", true)) {
         throw std::invalid_argument("this model's chat template has no tools; leave them out, or serve another model");
     }
+    for (const json & message : body.at("messages")) {
+        if (message.contains("tool_calls") && !caps.value("supports_tool_calls", true)) {
+            throw std::invalid_argument(
+                "this model's chat template cannot show past tool calls; leave them out, or serve another model");
+        }
+    }
+    if (choice == "required") {  // the format is for an answer, which this reply is not
+        body.erase("response_format");
+    }
+}
+
+// A grammar gives the model a schema's shape, but not its prose.
+static void show_described_schema(json & body) {
+    const json        format      = json_value(json_value(body, "response_format", json()), "json_schema", json());
+    const std::string description = json_value(format, "description", std::string());
+    const std::string schema      = json_value(format, "schema", json::object()).dump();
+    if (description.empty() && schema.find("\"description\":\"") == std::string::npos) {
+        return;
+    }
+    const std::string text =
+        (description.empty() ? "" : description + "\n") + "Answer in JSON with this schema: " + schema;
+
+    json & first = body.at("messages").at(0);
+    if (first.at("role") == "system" && first.at("content").is_string()) {
+        first["content"] = first.at("content").get<std::string>() + "\n\n" + text;
+        return;
+    }
+    json messages = json::array({
+        json::object({ { "role", "system" }, { "content", text } }
+        )
+    });
+    messages.insert(body.at("messages"));
+    body["messages"] = messages;
+}
+
+static void check_logit_bias(const json & biases, const llama_vocab * vocab) {
+    if (!biases.is_object()) {
+        return;
+    }
+    for (const auto & [key, bias] : biases.items()) {
+        char *     end   = nullptr;
+        const long token = std::strtol(key.c_str(), &end, 10);
+        if (*end == 0 && (token < 0 || token >= llama_vocab_n_tokens(vocab))) {
+            throw std::invalid_argument("logit_bias has the token " + key +
+                                        ", which is not in this model's vocabulary");
+        }
+        if (!bias.is_number() && bias != false) {
+            throw std::invalid_argument("logit_bias must give a number for the token " + key);
+        }
+    }
+}
+
+void dspark_settle_request(json & body, const server_chat_params & options, const llama_vocab * vocab) {
+    settle_tools(body, options);
+    show_described_schema(body);
+    check_logit_bias(json_value(body, "logit_bias", json()), vocab);
 
     const std::string effort = json_value(body, "reasoning_effort", std::string());
     if (!effort.empty()) {
@@ -46,20 +83,21 @@ void dspark_settle_request(json & body, const server_chat_params & options) {
     }
 }
 
-void dspark_convert_anthropic(const json & body, json & converted) {
-    const json        choice = json_value(body, "tool_choice", json::object());
-    const std::string type   = json_value(choice, "type", std::string());
-    if (type == "tool") {
-        converted["tool_choice"] = choice;
-    } else if (type == "none") {
-        converted["tool_choice"] = type;
+void dspark_require_tool_grammar(const common_chat_templates_inputs & inputs, const common_chat_session & session) {
+    if (!inputs.json_schema.empty() && !inputs.tools.empty() && inputs.tool_choice != COMMON_CHAT_TOOL_CHOICE_NONE &&
+        session.grammar().find("tool-call") == std::string::npos) {
+        throw std::invalid_argument(
+            "this model's chat template cannot have tools together with a response_format; leave one out, or set "
+            "tool_choice to 'required' or 'none'");
     }
-    if (json_value(choice, "disable_parallel_tool_use", false)) {
-        converted["parallel_tool_calls"] = false;
-    }
+}
 
-    const std::string thinking = json_value(json_value(body, "thinking", json::object()), "type", std::string());
-    if (!thinking.empty()) {
-        think_unless_told(converted, thinking != "disabled");
+bool dspark_is_reply_text(const llama_vocab * vocab, llama_token token) {
+    if (!llama_vocab_is_control(vocab, token)) {
+        return false;
     }
+    const std::string_view text = llama_vocab_get_text(vocab, token);
+    return !llama_vocab_is_eog(vocab, token) && token != llama_vocab_bos(vocab) && token != llama_vocab_pad(vocab) &&
+           text != "<unk>" && !string_starts_with(text, "<|") &&
+           !string_starts_with(text, "<\xef\xbd\x9c");  // a wide bar
 }

@@ -1,10 +1,13 @@
-// Fields of the OpenAI and Anthropic APIs that the server would otherwise ignore.
+// What a chat request needs from the model's template and vocabulary. All throw std::invalid_argument if it cannot be met.
 #pragma once
 
 #include "server-common.h"
 
-// Rewrites a chat request in the terms that the server knows. Throws std::invalid_argument if it cannot be met.
-void dspark_settle_request(json & body, const server_chat_params & options);
+// Before the template runs.
+void dspark_settle_request(json & body, const server_chat_params & options, const llama_vocab * vocab);
 
-// Carries `tool_choice` and `thinking` over from an Anthropic request.
-void dspark_convert_anthropic(const json & body, json & converted);
+// After it. Most parsers let a response format push the tools aside.
+void dspark_require_tool_grammar(const common_chat_templates_inputs & inputs, const common_chat_session & session);
+
+// Vocabularies mark some ordinary text as special, such as /think or <arguments>. Markers of the chat's structure are not text.
+bool dspark_is_reply_text(const llama_vocab * vocab, llama_token token);

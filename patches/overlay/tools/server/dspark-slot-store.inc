@@ -18,9 +18,21 @@ void keep_prompt(const server_slot & slot) {
     });
 }
 
+// When the server sleeps or stops. Only in the second case can requests still be running, and they end here.
 void keep_prompts() {
-    if (!sleeping) {
-        for (const server_slot & slot : slots) {
+    if (sleeping) {
+        return;
+    }
+    for (server_slot & slot : slots) {
+        if (!slot.is_parked()) {
+            slot.release();
+            keep_prompt(slot);
+        }
+    }
+    for (server_slot & slot : slots) {
+        if (slot.is_parked()) {
+            resume(slot);
+            slot.release();
             keep_prompt(slot);
         }
     }

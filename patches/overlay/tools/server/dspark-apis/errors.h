@@ -1,0 +1,23 @@
+// Errors in the form of the API that was asked, with remedies in dspark's own options.
+#pragma once
+
+#include "fields.h"
+
+#include <optional>
+
+namespace dspark_apis {
+
+// In llama-server's form, which is OpenAI's with the HTTP status for a code.
+json error_of(int status, const std::string & message);
+
+json anthropic_error(const json & error);
+
+// The body of any answer with a status of 400 or more; nothing if it is not an error that we know the form of.
+std::optional<std::string> error_body(const std::string & path, int status, const std::string & body, int max_body_mib);
+
+std::string forbidden_message(bool is_host_allowed, const std::string & host, const std::string & origin);
+
+// What a router sends when it loses the model's process, before the answer or within a stream.
+std::string lost_model_error(const std::string & cause, bool is_in_stream);
+
+}  // namespace dspark_apis

@@ -1,0 +1,191 @@
+// Anthropic's Messages API.
+#include "common.h"
+#include "request.h"
+
+namespace dspark_apis {
+
+namespace {
+
+content block_list(const field & given);
+
+void add_labelled(content & parts, const std::string & label, const field & value) {
+    if (!value.is_unused()) {
+        parts.add_text(label + ": " + value.text());
+    }
+}
+
+// Any block that is plain content, as opposed to thinking, a call or a result.
+void add_block(content & parts, const field & block) {
+    const std::string type   = block["type"].text();
+    const field       source = block["source"];
+    if (type == "document" || type == "search_result") {
+        block["citations"]["enabled"].refuse_if_used("the model cannot cite passages.");
+        add_labelled(parts, "Title", block["title"]);
+    }
+    if (type == "text") {
+        parts.add_text(block["text"].text());
+    } else if (type == "image") {
+        parts.add_image(source["type"].one_of({ "base64", "url" }) == "url" ?
+                            source["url"].text() :
+                            "data:" + source["media_type"].text_or("image/jpeg") + ";base64," + source["data"].text());
+    } else if (type == "document") {
+        add_labelled(parts, "Context", block["context"]);
+        if (source["type"].text() != "text" && source["type"].text() != "content") {
+            source["type"].refuse_value("Send the document as text.");
+        }
+        parts.append(source["type"].text() == "text" ? content(source["data"].text()) : block_list(source["content"]));
+    } else if (type == "search_result") {
+        add_labelled(parts, "Source", source);
+        parts.append(block_list(block["content"]));
+    } else if (type == "tool_reference") {
+        add_labelled(parts, "Tool found", block["tool_name"]);
+    } else {
+        block["type"].refuse_value();
+    }
+}
+
+content block_list(const field & given) {
+    if (given.is_text()) {
+        return content(given.text());
+    }
+    content parts;
+    for (const field & block : given.items()) {
+        add_block(parts, block);
+    }
+    return parts;
+}
+
+content tool_result(const field & block) {
+    content parts(block["is_error"].is_true() || block["status"].text_or("") == "failed" ? "Error:" : "");
+    parts.append(block_list(block["content"]));
+    return parts;
+}
+
+void read_turn(const field & message, request & out) {
+    const std::string role = message["role"].one_of({ "user", "assistant", "system" });
+    if (message["content"].is_text()) {
+        out.add_message(role, content(message["content"].text()));
+        return;
+    }
+    if (!message["content"] && role != "assistant") {
+        message["content"].refuse("is required.");
+    }
+    content    parts;
+    const auto end_parts = [&] {
+        if (!parts.empty()) {
+            out.add_message(role, std::exchange(parts, {}));
+        }
+    };
+    for (const field & block : message["content"].items()) {
+        const std::string type = block["type"].text();
+        if (type == "tool_result" && role == "user") {
+            end_parts();
+            out.add_result(block["tool_use_id"].text(), tool_result(block));
+        } else if (type == "tool_use" && role == "assistant") {
+            end_parts();
+            out.add_call(block["id"].text_or(""), block["name"].text(),
+                         block["input"] ? block["input"].object().dump() : "");
+        } else if (type == "thinking" && role == "assistant") {
+            end_parts();
+            out.add_thinking(block["thinking"].is_unused() ? unsealed(block["signature"].text_or("")) :
+                                                             block["thinking"].text());
+        } else if (type == "redacted_thinking") {
+            out.left_out.insert(type);
+        } else {
+            add_block(parts, block);
+        }
+    }
+    end_parts();
+}
+
+// Claude Code opens its system prompt with a stamp that changes on every request, and so would defeat the prompt cache.
+std::string without_stamp(std::string system) {
+    const size_t start =
+        string_starts_with(system, "x-anthropic-billing-header:") ? system.find("cch=") : std::string::npos;
+    const size_t end = system.find_first_of(";\n", start);
+    return end == std::string::npos ? system : system.erase(start, end + 1 - start);
+}
+
+// Agents offer these with every request. No search for tools is needed, since the model sees the deferred ones too.
+bool is_hosted_by_anthropic(const std::string & type) {
+    return string_starts_with(type, "web_search_") || string_starts_with(type, "web_fetch_") ||
+           string_starts_with(type, "tool_search_tool_");
+}
+
+void read_messages_tools(const field & body, request & out) {
+    for (const field & given : body["tools"].items()) {
+        const std::string type = given["type"].text_or("custom");
+        if (type == "custom") {
+            std::string description = given["description"].text_or("");
+            for (const field & example : given["input_examples"].items()) {
+                description += "\nExample input: " + example.object().dump();
+            }
+            out.add_function({ tool::FUNCTION, given["name"].text(), "" }, description, given["input_schema"]);
+        } else if (is_hosted_by_anthropic(type)) {
+            out.left_out.insert(type);
+        } else {
+            given["type"].refuse_value("Offer the tool with an input_schema of its own.");
+        }
+    }
+    if (const field choice = body["tool_choice"]) {
+        const std::string type  = choice["type"].one_of({ "auto", "any", "tool", "none" });
+        out.chat["tool_choice"] = type == "any" ? "required" : type;
+        if (type == "tool") {
+            out.force_tool(choice["name"]);
+        }
+        if (choice["disable_parallel_tool_use"].is_true()) {
+            out.chat["parallel_tool_calls"] = false;
+        }
+    }
+}
+
+void read_thinking(const field & body, request & out) {
+    if (const field effort = body["output_config"]["effort"]) {
+        out.chat["reasoning_effort"] = effort.text();
+    }
+    const field thinking = body["thinking"];
+    if (thinking && !body["chat_template_kwargs"]["enable_thinking"]) {
+        const std::string type = thinking["type"].one_of({ "enabled", "adaptive", "between_tools", "disabled" });
+        out.chat["chat_template_kwargs"]["enable_thinking"] = type != "disabled";
+    }
+    if (const field budget = thinking["budget_tokens"]) {
+        out.chat["thinking_budget_tokens"] = budget.integer();
+    }
+}
+
+}  // namespace
+
+request read_messages(const json & given) {
+    constexpr int DEFAULT_MAX_TOKENS = 4096;
+
+    const field body(given);
+    request     out(given);
+
+    body["container"].refuse_if_used("this server runs no code.");
+    body["mcp_servers"].refuse_if_used("this server calls no tools itself. Offer them under 'tools'.");
+    out.chat.erase("system");
+    out.chat["max_tokens"] = body["max_tokens"] ? body["max_tokens"].integer() : DEFAULT_MAX_TOKENS;
+    if (const field words = body["stop_sequences"]) {
+        out.chat["stop"] = json::array();
+        for (const field & word : words.items()) {
+            out.chat["stop"].push_back(word.text());
+        }
+    }
+    if (const field format = body["output_format"] ? body["output_format"] : body["output_config"]["format"]) {
+        format["type"].one_of({ "json_schema" });
+        out.set_schema(format["schema"], "");
+    }
+    read_thinking(body, out);
+    read_messages_tools(body, out);
+
+    if (const content system = block_list(body["system"]); !system.empty()) {
+        out.add_message("system", system.value().is_string() ? content(without_stamp(system.value())) : system);
+    }
+    for (const field & message : body["messages"].items()) {
+        read_turn(message, out);
+    }
+    out.finish(body["messages"]);
+    return out;
+}
+
+}  // namespace dspark_apis

@@ -1,0 +1,21 @@
+// How a reply ends: its last bytes, and what the client is told about the cause.
+#pragma once
+
+#include "server-common.h"
+
+struct server_task_result_cmpl_final;
+
+struct dspark_ending {
+    bool              has_looped      = false;
+    bool              is_thinking_cut = false;
+    common_chat_input generated;  // all of the reply, streamed or not
+};
+
+// Drops half a character that a limit has left at the end, which a stream never sends.
+void dspark_drop_cut_character(common_chat_input & generated);
+
+// What a stream of this reply adds up to. Unlike the parsed message, it leaves out a prefill.
+common_chat_msg dspark_whole_message(const server_task_result_cmpl_final & result);
+
+// Adds the notices to a whole reply, or to the final chunks of its stream.
+json dspark_with_notices(const server_task_result_cmpl_final & result, json reply);
