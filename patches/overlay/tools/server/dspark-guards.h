@@ -22,8 +22,9 @@ class dspark_admission {
 
     static json refusal(const common_params & params) {
         return format_error_response(
-            string_format("The server is busy: %d requests are waiting (--max-queue). Try again shortly.",
-                          params.dspark.max_queue),
+            string_format(
+                "The server is busy: %d requests are waiting. Try again shortly, or start it with a higher --parallel.",
+                params.dspark.max_queue),
             ERROR_TYPE_UNAVAILABLE);
     }
 
@@ -33,13 +34,11 @@ class dspark_admission {
     bool is_admitted = false;
 };
 
-inline std::string dspark_body_refusal(int max_mib) {
-    json error    = format_error_response(string_format("The request is larger than %d MiB (--max-body).", max_mib),
-                                          ERROR_TYPE_INVALID_REQUEST);
-    error["code"] = 413;
-    return safe_json_to_str({
-        { "error", error }
-    });
+// Docker and Podman forward a container's requests to loopback under these names. A network's own name server could
+// point a web page at them too, so they pass only where the key is checked next.
+inline bool dspark_is_container_with_key(const common_params & params, const std::string & host, bool has_origin) {
+    return !params.api_keys.empty() && !has_origin &&
+           (host == "host.docker.internal" || host == "host.containers.internal");
 }
 
 // Browsers take one origin in Access-Control-Allow-Origin, never a list.
