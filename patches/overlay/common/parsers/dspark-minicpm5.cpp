@@ -62,7 +62,48 @@ common_peg_parser call(builder & p, const common_peg_parser & name, std::vector<
                   p.tool_close(p.literal("</function>")));
 }
 
+bool is_closed(const json & function) {
+    const json & parameters = function.at("parameters");
+    return parameters.contains("additionalProperties") && parameters.at("additionalProperties") == false;
+}
+
 }  // namespace
+
+common_peg_parser dspark_minicpm5_arguments(builder &                              p,
+                                            size_t                                 tool_index,
+                                            const json &                           function,
+                                            const std::vector<common_peg_parser> & rules) {
+    std::vector<common_peg_parser> required, optional;
+    const bool                     is_strict = is_closed(function);
+    foreach_parameter(function, [&](size_t index, const common_chat_schema_property & property, const auto &) {
+        (is_strict && property.required ? required : optional).push_back(rules.at(index));
+    });
+    const auto others = optional.empty() ? p.eps() :
+                                           p.rule("tool-" + std::to_string(tool_index) + "-optional",
+                                                  p.zero_or_more(p.choice(optional) + p.space()));
+
+    std::vector<common_peg_parser> steps = { others };
+    for (const common_peg_parser & rule : required) {
+        steps.push_back(rule + p.space() + others);
+    }
+    return p.sequence(steps);
+}
+
+common_peg_parser dspark_minicpm5_text(builder &                 p,
+                                       const json &              function,
+                                       const schema &            parameter,
+                                       const common_peg_parser & any_text) {
+    if (!is_closed(function) || parameter.kind() != schema::KIND_ENUM) {
+        return any_text;
+    }
+    std::vector<common_peg_parser> values;
+    for (const json & value : parameter.as<common_chat_schema_enum>().values) {
+        const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+        values.push_back(
+            p.literal((text.find_first_of("<&\n") == std::string::npos ? text : CDATA + text + "]]>") + "</param>"));
+    }
+    return p.choice(values);
+}
 
 common_peg_arena dspark_minicpm5_parser(const autoparser::generation_params & inputs) {
     return build_chat_peg_parser([&](builder & p) {
@@ -82,7 +123,10 @@ common_peg_arena dspark_minicpm5_parser(const autoparser::generation_params & in
             reasoning = p.optional(("<think>" << p.reasoning(p.until("</think>")) << "</think>") + p.space());
         }
         const auto text = p.content(p.until(CALL));
-        return p.literal("<|im_start|>assistant\n") + reasoning + text +
-               p.zero_or_more(p.choice(calls) + p.space() + text) + p.content(p.rest()) + p.end();
+        auto       body = text + p.zero_or_more(p.choice(calls) + p.space() + text) + p.content(p.rest());
+        if (!inputs.json_schema.empty()) {  // an answer in JSON holds no call, whatever its strings say
+            body = (p.negate(p.literal("<")) + p.content(p.rest())) | body;
+        }
+        return p.literal("<|im_start|>assistant\n") + reasoning + body + p.end();
     });
 }
