@@ -6,9 +6,7 @@ import anthropic
 import jinja2
 import openai
 import pytest
-from scripted import THOUGHT, write_scripted
-
-from dspark.convert.conversion import convert
+from scripted import THOUGHT
 
 ASK = [{"role": "user", "content": "What time is it in Oslo?"}]
 THINK = {"chat_template_kwargs": {"enable_thinking": True}}
@@ -40,17 +38,9 @@ ARGUMENTS = {
 
 
 @pytest.fixture(scope="module")
-def template(upstream):
-    return (upstream / "models/templates/openbmb-MiniCPM5-1B.jinja").read_text(encoding="utf-8")
-
-
-@pytest.fixture(scope="module")
-def server(serve, template, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("scripted")
-    ids = write_scripted(folder, template)
-    convert(folder, folder / "model.gguf", "q8_0")
-    with serve(folder / "model.gguf", lookup=True, threads=1) as running:
-        running.ids = ids
+def server(serve, scripted):
+    with serve(scripted.model, lookup=True, threads=1) as running:
+        running.ids = scripted.ids
         yield running
 
 
@@ -80,11 +70,6 @@ def message(server):
                 return events.get_final_message()
 
         yield create
-
-
-@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
-def stream(request):
-    return request.param
 
 
 def reasoning(reply):
@@ -142,7 +127,7 @@ def test_a_named_tool_is_the_one_called(chat, message, server):
     assert message(tools=ANTHROPIC_TOOLS, tool_choice={"type": "none"}).stop_reason == "end_turn"
 
 
-def test_past_calls_are_rendered_as_by_pythons_jinja_and_parse_back(chat, server, template):
+def test_past_calls_are_rendered_as_by_pythons_jinja_and_parse_back(chat, server, scripted):
     def conversation(arguments):
         call = {"id": "1", "type": "function", "function": {"name": "get_time", "arguments": arguments}}
         answered = {"role": "tool", "tool_call_id": "1", "content": "Noon"}
@@ -150,8 +135,12 @@ def test_past_calls_are_rendered_as_by_pythons_jinja_and_parse_back(chat, server
 
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
     environment.filters["tojson"] = json.dumps
-    expected = environment.from_string(template).render(
-        messages=conversation(ARGUMENTS), tools=TOOLS, add_generation_prompt=True, enable_thinking=False
+    expected = environment.from_string(scripted.template).render(
+        bos_token="<s>",
+        messages=conversation(ARGUMENTS),
+        tools=TOOLS,
+        add_generation_prompt=True,
+        enable_thinking=False,
     )
     assert prompt_of(server, conversation(json.dumps(ARGUMENTS)), tools=TOOLS) == expected
 
@@ -267,7 +256,7 @@ def test_messages_stay_text(server):
             {"role": "tool", "tool_call_id": "1", "content": text},
         ]
         reply = server.call("/v1/chat/completions", {"messages": messages, "max_tokens": 1, "verbose": True})
-        assert reply["__verbose"]["prompt"] == "<s>" + prompt_of(server, messages)
+        assert reply["__verbose"]["prompt"] == prompt_of(server, messages)
         assert reply["__verbose"]["prompt"].count(text) == 5
         assert (
             server.call("/v1/chat/completions/input_tokens", {"messages": messages})["input_tokens"]

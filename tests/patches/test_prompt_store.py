@@ -5,6 +5,7 @@ import shutil
 import stat
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -78,15 +79,67 @@ def test_state_is_not_reused_by_another_model(serve, small, prompts, tmp_path):
         assert answer(server, prompt(0))[1] == 0
 
 
-@pytest.mark.parametrize("damage", ["end", "middle"])
-def test_a_damaged_file_is_passed_over(serve, small, prompts, damage):
-    with serve(small.target, prompt_cache=prompts) as server:
+def overwritten(data, at):
+    return data[:at] + b"\xff" * 8 + data[at + 8 :]
+
+
+def as_version_1(data):
+    """The checksum goes, which precedes the last 48 bytes."""
+    return data[:-56] + data[-48:].replace(b"dspark-prompt 2 ", b"dspark-prompt 1 ")
+
+
+DAMAGES = {
+    "end cut": lambda data: data[:-1000],
+    "middle cut": lambda data: data[:5000] + data[-1000:],
+    "header": lambda data: overwritten(data, 8),
+    "target's state": lambda data: overwritten(data, 20480),
+    "draft's state": lambda data: overwritten(data, len(data) - 5000),
+    "last token": lambda data: overwritten(data, len(data) - 64),
+    "sizes": lambda data: overwritten(data, len(data) - 40),
+    "version 1": as_version_1,
+}
+
+
+def test_a_damaged_file_is_passed_over_and_made_again(serve, small, prompts):
+    with serve(small.target, small.draft, prompt_cache=prompts, threads=1) as server:
         expected, _ = answer(server, prompt(0))
-    (file,) = prompts.iterdir()
-    data = file.read_bytes()
-    file.write_bytes(data[:-1000] if damage == "end" else data[:5000] + data[-1000:])
-    with serve(small.target, prompt_cache=prompts) as server:
-        assert answer(server, prompt(0)) == (expected, 0)
+        for name, damage in DAMAGES.items():
+            answer(server, prompt(1, 10))  # which sends the long one to disk
+            (file,) = prompts.iterdir()
+            file.write_bytes(damage(file.read_bytes()))
+            assert answer(server, prompt(0)) == (expected, 0), name
+            file.unlink(missing_ok=True)
+        answer(server, prompt(1, 10))
+        assert answer(server, prompt(0)) == (expected, 599)
+        assert "deleted the damaged prompt file" in server.log
+
+
+def test_a_saved_slot_is_refused_if_damaged_and_opens_in_version_1(serve, small, tmp_path):
+    file, restore = tmp_path / "slot", ("/slots/0?action=restore", {"filename": "slot"})
+    with serve(small.target, None, "--slot-save-path", tmp_path, threads=1) as server:
+        expected, _ = answer(server, prompt(0))
+        server.call("/slots/0?action=save", restore[1])
+        data = file.read_bytes()
+        file.write_bytes(overwritten(data, 20480))
+        with pytest.raises(urllib.error.HTTPError, match="400") as refused:
+            server.call(*restore)
+        assert b"damaged" in refused.value.read()
+        file.write_bytes(as_version_1(data))
+        server.call(*restore)
+        assert answer(server, prompt(0)) == (expected, 599)
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 4096)], ids=["deleted", "cut"])
+def test_a_model_file_lost_during_sleep_is_named_and_the_server_lives(serve, small, tmp_path, damage):
+    model = Path(shutil.copy(small.target, tmp_path))
+    with serve(model, idle_seconds=1, threads=1) as server:
+        wait_for(lambda: server.call("/props")["is_sleeping"])
+        damage(model)
+        with pytest.raises(urllib.error.HTTPError, match="500") as refused:
+            answer(server, prompt(0, 10))
+        assert model.name in refused.value.read().decode()
+        shutil.copy(small.target, model)
+        assert len(answer(server, prompt(0, 10))[0]) == 24
 
 
 def test_the_least_recently_used_go_at_the_size_limit(serve, small, prompts):
