@@ -83,6 +83,16 @@ def test_stopping_ends_running_and_waiting_replies_and_keeps_the_prompt(start):
         assert server.client.call(CHAT, body_for(CHAT, LONG, 1))["timings"]["cache_n"] > 600
 
 
+def test_a_signal_stops_the_server_at_any_moment_of_a_reply(start):
+    """It may arrive while the generating thread holds a lock that stopping needs. One try in ten or so meets that."""
+    for _ in range(12):
+        with start() as server:
+            with ExitStack() as stack:
+                running_streams(stack, server.client.url, [CHAT])
+                server.process.terminate()
+            assert server.process.wait(30) == 0
+
+
 def test_a_router_stops_during_a_whole_reply_and_keeps_the_prompt(start, tmp_path):
     with start(is_router=True) as server, ThreadPoolExecutor(1) as pool:
         request(server.client.url + CHAT, body_for(CHAT, limit=1))

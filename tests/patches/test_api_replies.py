@@ -125,6 +125,12 @@ def test_a_reply_cut_at_any_token_says_so_and_can_be_sent_back(apis, route):
     assert said.end == {CHAT: "tool_calls", RESPONSES: "completed", MESSAGES: "tool_use"}[route]
 
 
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_call_that_a_prefill_began_arrives_whole(apis, route):
+    said = agreed(apis, route, prefill('<function name="get_time"><param name="city">Oslo'), tools=[TOOL[route]])
+    assert said.calls == [["get_time", json.loads(OSLO) if route == MESSAGES else OSLO]]
+
+
 def test_a_cut_call_is_an_incomplete_item(apis):
     reply = apis.whole(RESPONSES, limit=8, tools=[TOOL[RESPONSES]], **THINK[RESPONSES])
     assert [item["status"] for item in reply["output"]] == ["completed", "incomplete"]

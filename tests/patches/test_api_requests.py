@@ -204,6 +204,7 @@ PICTURE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
         (CHAT, {"web_search_options": {}}, "'web_search_options'"),
         (CHAT, {"tool_choice": 5}, "'tool_choice'"),
         (CHAT, {"response_format": "json"}, "'response_format'"),
+        (CHAT, {"turns": [ASK, turn("assistant", text("Hi"))], "response_format": {"type": "json_object"}}, "not fit"),
         (CHAT, {"stream": "yes"}, "'stream'"),
         (CHAT, {"logit_bias": {"999999": 1}}, "999999"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "'previous_response_id'"),

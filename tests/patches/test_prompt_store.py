@@ -129,7 +129,15 @@ def test_a_saved_slot_is_refused_if_damaged_and_opens_in_version_1(serve, small,
         assert answer(server, prompt(0)) == (expected, 599)
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 4096)], ids=["deleted", "cut"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        Path.unlink,
+        lambda file: os.truncate(file, file.stat().st_size - 4096),
+        lambda file: file.write_bytes(overwritten(file.read_bytes(), 0)),
+    ],
+    ids=["deleted", "cut", "header"],
+)
 def test_a_model_file_lost_during_sleep_is_named_and_the_server_lives(serve, small, tmp_path, damage):
     model = Path(shutil.copy(small.target, tmp_path))
     with serve(model, idle_seconds=1, threads=1) as server:

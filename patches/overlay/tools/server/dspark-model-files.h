@@ -1,7 +1,8 @@
-// Notices a model file that was deleted or cut short while the server slept. Loading it would end the process.
+// Notices a model file that was deleted or damaged while the server slept. Loading it would end the process.
 #pragma once
 
 #include "common.h"
+#include "ggml-cpp.h"
 
 #include <filesystem>
 #include <map>
@@ -20,9 +21,9 @@ class dspark_model_files {
 
     void require_intact() const {
         for (const auto & [name, size] : sizes) {
-            if (size_of(name) < size) {
+            if (size_of(name) < size || !gguf_context_ptr(gguf_init_from_file(name.c_str(), { true, nullptr }))) {
                 throw std::runtime_error("The model file '" + name +
-                                         "' was deleted or cut short while the server was idle. Put it back, or run "
+                                         "' was deleted or damaged while the server was idle. Put it back, or run "
                                          "`dspark serve` again.");
             }
         }
