@@ -1,11 +1,11 @@
 #include "dspark-chain.h"
 
+#include "../src/dspark-leaders.h"
 #include "dspark-noise.h"
 #include "ggml-backend.h"
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
 #include <numeric>
 
 namespace {
@@ -47,18 +47,6 @@ float dot_q8(const char * row, const int16_t * state, size_t n) {
     return sum;
 }
 
-void prefetch(const char * row, size_t n_bytes) {
-#if defined(__GNUC__) || defined(__clang__)
-    for (size_t line = 0; line < n_bytes + 63; line += 64) {
-        __builtin_prefetch(row + line);
-    }
-#endif
-}
-
-bool by_logit(const llama_token_data & a, const llama_token_data & b) {
-    return a.logit > b.logit;
-}
-
 }  // namespace
 
 dspark_chain::matrix::matrix(const ggml_tensor * tensor) :
@@ -88,6 +76,7 @@ dspark_chain::dspark_chain(llama_context * draft, int n_candidates) : draft(draf
         markov_in.emplace(heads.markov_in);
         markov_out.emplace(heads.markov_out);
         state.resize(heads.markov_in->ne[0]);
+        shortlist = llama_dspark_use_shortlist(draft, n_candidates);
     }
     if (heads.confidence) {
         confidence_weights.resize(heads.confidence->ne[0]);
@@ -98,26 +87,16 @@ dspark_chain::dspark_chain(llama_context * draft, int n_candidates) : draft(draf
     }
 }
 
-// About n_candidates of the highest logits: the threshold comes from a sample of them.
-void dspark_chain::gather_candidates(const float * logits) {
-    const int n_vocab   = markov_out->tensor->ne[1];
-    float     threshold = -INFINITY;
-    if (n_candidates > 0 && n_candidates < n_vocab / 2) {
-        const int stride = std::max(1, n_candidates / 32) | 1;
-        scratch.clear();
-        for (int token = 0; token < n_vocab; token += stride) {
-            scratch.push_back(std::isnan(logits[token]) ? -INFINITY : logits[token]);
-        }
-        const auto nth = scratch.begin() + n_candidates / stride;
-        std::partial_sort(scratch.begin(), nth + 1, scratch.end(), std::greater<>());
-        threshold = *nth;
+void dspark_chain::gather_candidates(int row) {
+    if (shortlist) {
+        candidates = shortlist->rows[row];
+        return;
     }
+    const float * logits  = llama_get_logits_ith(draft, row);
+    const int     n_vocab = markov_out->tensor->ne[1];
     candidates.clear();
-    for (int token = 0; token < n_vocab; ++token) {
-        if (logits[token] >= threshold) {
-            candidates.push_back({ token, logits[token], 0.0f });
-        }
-    }
+    dspark_each_leader(logits, n_vocab, dspark_floor_for(logits, n_vocab, n_candidates),
+                       [&](llama_token token) { candidates.push_back({ token, logits[token], 0.0f }); });
 }
 
 void dspark_chain::add_markov_terms() {
@@ -133,7 +112,8 @@ void dspark_chain::add_markov_terms() {
 
     scratch.resize(rank);
     for (size_t i = 0; i < candidates.size(); ++i) {
-        prefetch(markov_out->row(candidates[std::min(i + 8, candidates.size() - 1)].id), markov_out->tensor->nb[1]);
+        dspark_prefetch(markov_out->row(candidates[std::min(i + 8, candidates.size() - 1)].id),
+                        markov_out->tensor->nb[1]);
         if (markov_out->tensor->type == GGML_TYPE_Q8_0) {
             candidates[i].logit += unit * dot_q8(markov_out->row(candidates[i].id), rounded.data(), rank);
         } else {
@@ -143,23 +123,6 @@ void dspark_chain::add_markov_terms() {
     }
     candidates.erase(
         std::remove_if(candidates.begin(), candidates.end(), [](const auto & c) { return !std::isfinite(c.logit); }),
-        candidates.end());
-}
-
-// The target cannot pick what its own filters cut, so the draft applies them too.
-void dspark_chain::truncate(const dspark_draw & draw) {
-    if (draw.top_k > 0 && static_cast<size_t>(draw.top_k) < candidates.size()) {
-        std::nth_element(candidates.begin(), candidates.begin() + draw.top_k, candidates.end(), by_logit);
-        candidates.resize(draw.top_k);
-    }
-    llama_token_data_array array = { candidates.data(), candidates.size(), -1, false };
-    dspark_keep_top_p(&array, draw.top_p);
-    candidates.resize(array.size);
-
-    const float top   = std::min_element(candidates.begin(), candidates.end(), by_logit)->logit;
-    const float floor = top + std::log(std::clamp(draw.min_p, 0.0f, 1.0f));
-    candidates.erase(
-        std::remove_if(candidates.begin(), candidates.end(), [&](const auto & c) { return c.logit < floor; }),
         candidates.end());
 }
 
@@ -176,7 +139,7 @@ void dspark_chain::announce(llama_seq_id seq, int n_rows, dspark_draw first) {
 dspark_chain::pick dspark_chain::next(llama_token previous, int row, const dspark_draw & draw) {
     const float * output = llama_get_embeddings_nextn_ith(draft, row);
     if (!device) {
-        return pick_on_host(previous, llama_get_logits_ith(draft, row), output, draw);
+        return pick_on_host(previous, row, output, draw);
     }
     llama_dspark_pick picked;
     memcpy(&picked, output, sizeof(picked));
@@ -190,36 +153,20 @@ dspark_chain::pick dspark_chain::next(llama_token previous, int row, const dspar
 }
 
 dspark_chain::pick dspark_chain::pick_on_host(llama_token         previous,
-                                              const float *       logits,
+                                              int                 row,
                                               const float *       hidden,
                                               const dspark_draw & draw) {
     markov_in->widen(previous, state.data());
-    gather_candidates(logits);
+    gather_candidates(row);
     add_markov_terms();
-    if (candidates.empty()) {
-        return { LLAMA_TOKEN_NULL, {} };
-    }
-
-    if (draw.temperature > 0.0f) {
-        truncate(draw);
-        const dspark_noise noise(draw.seed, draw.position);
-        for (llama_token_data & c : candidates) {
-            c.logit = c.logit / draw.temperature - std::log(noise.exponential(c.id));
-        }
-    }
-
-    const llama_token_data best   = *std::min_element(candidates.begin(), candidates.end(), by_logit);
-    float                  others = 1e-9f;
-    for (const llama_token_data & c : candidates) {
-        others += c.id != best.id && c.logit > best.logit - 12.0f ? std::exp(c.logit - best.logit) : 0.0f;
-    }
+    const dspark_guess guess = dspark_guess_among(candidates, draw);
 
     dspark_evidence evidence;
-    evidence.margin = -std::log(others);
+    evidence.margin = guess.margin;
     if (!confidence_weights.empty()) {
         const size_t n_embd = confidence_weights.size() - state.size();
         evidence.confidence = confidence_bias + dot(confidence_weights.data(), hidden, n_embd) +
                               dot(confidence_weights.data() + n_embd, state.data(), state.size());
     }
-    return { best.id, evidence };
+    return { guess.token, evidence };
 }

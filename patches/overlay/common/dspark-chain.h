@@ -41,16 +41,17 @@ class dspark_chain {
         std::vector<char>   copy;
     };
 
-    pick pick_on_host(llama_token previous, const float * logits, const float * hidden, const dspark_draw & draw);
-    void gather_candidates(const float * logits);
+    pick pick_on_host(llama_token previous, int row, const float * hidden, const dspark_draw & draw);
+    void gather_candidates(int row);
     void add_markov_terms();
-    void truncate(const dspark_draw & draw);
 
     llama_context * draft;
 
     std::shared_ptr<llama_dspark_device_chain> device;  // or else the host has these two
     std::optional<matrix>                      markov_in;
     std::optional<matrix>                      markov_out;
+
+    std::shared_ptr<const llama_dspark_shortlist> shortlist;  // or else the draft gives every logit
 
     std::vector<float> confidence_weights;
     float              confidence_bias = 0.0f;

@@ -3,6 +3,8 @@
 
 #include "llama.h"
 
+#include <vector>
+
 struct common_params_sampling;
 
 // What a drafter needs in order to guess the next draws of a sampler chain.
@@ -25,5 +27,21 @@ dspark_draw dspark_sampler_next_draw(const llama_sampler * chain);
 // llama_sampler_get_seed(), for chains that may end in our `dist`.
 uint32_t dspark_sampler_seed(const llama_sampler * chain);
 
-// Keeps the fewest tokens whose probabilities add up to `p`, in no particular order.
-void dspark_keep_top_p(llama_token_data_array * tokens, float p);
+// Fills `tokens` with only those of an output's tokens that the chain could draw, usually a few dozen, and readies the
+// chain for them. False if it needs them all.
+bool dspark_sampler_shortlist(llama_sampler *                 chain,
+                              const common_params_sampling &  params,
+                              llama_context *                 ctx,
+                              int                             output,
+                              std::vector<llama_token_data> & tokens);
+
+// What the target would draw, if its logits were a draft's.
+struct dspark_guess {
+    llama_token token  = LLAMA_TOKEN_NULL;  // if no logit is finite
+    float       margin = 0.0f;              // over all the others, as a logit
+};
+
+dspark_guess dspark_guess_draw(const float * logits, int n_vocab, const dspark_draw & draw);
+
+// The same among a few tokens, which must be finite. It uses them up.
+dspark_guess dspark_guess_among(std::vector<llama_token_data> & candidates, const dspark_draw & draw);

@@ -26,6 +26,25 @@ LLAMA_API std::string llama_dspark_misfit(const llama_model * draft, const llama
 LLAMA_API llama_dspark_heads llama_dspark_take_heads(llama_context * draft);
 
 //
+// The output head on the CPU, for the tokens that its sketch ranks highest
+//
+
+struct llama_dspark_shortlist {
+    std::vector<std::vector<llama_token_data>> rows;  // by row of the latest batch, in no order
+};
+
+// Call before the draft first runs, which then gives these in place of logits. Null, with nothing changed, if the draft
+// has no sketch, is not on a CPU that reads one, or would gain nothing.
+LLAMA_API std::shared_ptr<const llama_dspark_shortlist> llama_dspark_use_shortlist(llama_context * draft,
+                                                                                   int             n_candidates);
+
+// While a draft loads. Returns flags for its copy of the head, which beside a sketch is seldom read.
+int llama_dspark_load_sketch(struct llama_model_base & draft);
+
+// For the draft's graph, once it has its hidden states. False if it needs logits.
+bool llama_dspark_build_shortlist(struct llm_graph_context & graph);
+
+//
 // The chain on a GPU, from where only its picks come back
 //
 
