@@ -4,8 +4,7 @@
 int llama_context::dspark_graph_for(const llama_ubatch & ubatch) const {
     constexpr uint32_t MAX_TOKENS = 16;
 
-    const bool is_worthwhile =
-        !model.devices.empty() && !cparams.pipeline_parallel && !cparams.training && ubatch.n_tokens <= MAX_TOKENS;
+    const bool is_worthwhile = !cparams.pipeline_parallel && !cparams.training && ubatch.n_tokens <= MAX_TOKENS;
     return is_worthwhile ? 4 * ubatch.n_tokens + 2 * (ubatch.token == nullptr) + (n_outputs > 0) :
                            llama_dspark_graphs::MAIN;
 }

@@ -1,5 +1,5 @@
-// The graphs of a round, kept ready. llama.cpp keeps one, and a round alternates between several, so on a GPU it built
-// and allocated each anew while the device stood idle.
+// The graphs of a round, kept ready. llama.cpp keeps one, and a round alternates between several, so it built and
+// allocated each anew, on one thread, while the GPU or the other cores stood idle.
 #pragma once
 
 #include "ggml-cpp.h"
