@@ -10,13 +10,16 @@ from typing import Annotated
 
 import typer
 
-from dspark.cli.options import EngineCommand
+from dspark import __version__
+from dspark.cli.options import ALIASES, Command, EngineCommand
 from dspark.runtime.console import printable
 from dspark.runtime.errors import DsparkError
 
 COMMANDS = {
     "chat": "chat.command:chat",
     "serve": "commands.serve:serve",
+    "ps": "commands.servers:ps",
+    "stop": "commands.servers:stop",
     "fetch": "commands.models:fetch",
     "convert": "commands.models:convert",
     "quantize": "commands.quantize:quantize",
@@ -26,6 +29,7 @@ COMMANDS = {
     "list": "commands.storage:list_models",
     "rm": "commands.storage:remove",
     "clean": "commands.storage:clean",
+    "config": "commands.config:config",
     "doctor": "commands.doctor:doctor",
 }
 TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
@@ -35,9 +39,7 @@ UNWIND_SECONDS = 15
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"dspark {version('dspark')}")
+        print(f"dspark {__version__}")
         raise typer.Exit
 
 
@@ -57,12 +59,20 @@ def _options(
 
 def _app(first_argument: str | None) -> typer.Typer:
     """Imports only the command that was asked for, which keeps a start short."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    is_known = first_argument in (*COMMANDS, *ALIASES)
+    app = typer.Typer(
+        context_settings={"help_option_names": ["-h", "--help"]},
+        add_completion=not is_known,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
     app.callback()(_options)
-    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
-        module, function = COMMANDS[name].split(":")
+    for name in [first_argument] if first_argument and is_known else [*COMMANDS, *ALIASES]:
+        module, function = COMMANDS[ALIASES.get(name, name)].split(":")
         command = getattr(importlib.import_module(f"dspark.cli.{module}"), function)
-        app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else None)(command)
+        summary = f"The same as {ALIASES[name]}." if name in ALIASES else None
+        app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else Command, short_help=summary)(command)
     return app
 
 
@@ -74,7 +84,15 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
     raise SystemExit(128 + number)  # unwinds, so partial files are removed and the engine stops
 
 
+def _fill_closed_streams() -> None:
+    """Or the next file to be opened would take a closed stream's number, and get what is written to it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115
+
+
 def main() -> None:
+    _fill_closed_streams()
     for name in ("SIGTERM", "SIGHUP"):
         # nohup ignores SIGHUP on purpose.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
@@ -83,7 +101,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
 
     try:
-        _app(next(iter(sys.argv[1:]), None))()
+        _app(next(iter(sys.argv[1:]), None))(prog_name="dspark")
     except DsparkError as error:
         sys.exit(printable(f"Error: {error}"))  # it may quote a log, or a model's metadata
     except OSError as error:

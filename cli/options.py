@@ -9,12 +9,40 @@ import typer
 from typer.core import TyperCommand
 
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.config import COMMAND_SETTINGS, default_model, load_settings
+from dspark.runtime.launch.settings import RunSettings, run_settings
+from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.server.command import KvType
 
+ALIASES = {"run": "chat", "pull": "fetch"}
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
 
 
-class EngineCommand(TyperCommand):
+class Command(TyperCommand):
+    """Fills in what was not typed from the variables and the settings file."""
+
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        rest = super().parse_args(ctx, args)
+        if ctx.resilient_parsing:  # the shell is asking for completions
+            return rest
+        unset = {param.name: param for param in self.params if param.name and not _is_typed(ctx, param.name)}
+
+        def fill(name: str, value: Any) -> None:
+            if name in unset:
+                ctx.params[name] = unset[name].process_value(ctx, value)
+
+        if unset.keys() & {"model", "models"}:
+            fill("model", model := default_model())
+            fill("models", [model])
+        if names := COMMAND_SETTINGS.get(ALIASES.get(self.name or "", self.name or "")):
+            for name, value in load_settings(
+                ctx.params.get("model") or next(iter(ctx.params.get("models") or ()), None), names
+            ).items():
+                fill(name, value)
+        return rest
+
+
+class EngineCommand(Command):
     """Sets aside what follows `--`, which the parser would take for MODEL."""
 
     def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
@@ -23,9 +51,24 @@ class EngineCommand(TyperCommand):
         return super().parse_args(ctx, args[:end])
 
 
+def _is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def model_names(incomplete: str) -> list[str]:
+    """For the shell's completion, which offers files when no name matches."""
+    lock = load_lockfile()
+    return [name for name in (*lock.pairs, *lock.checkpoints) if name.startswith(incomplete)]
+
+
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="[MODEL]", help="A pinned name such as demo, a Hub repository, a folder or a GGUF file."),
+    typer.Argument(
+        metavar="[MODEL]",
+        help="A pinned name such as demo, a Hub repository, a folder or a GGUF file.",
+        autocompletion=model_names,
+    ),
 ]
 BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU that works, or else the CPU.")]
 RUN_OPTIONS = {
@@ -35,6 +78,12 @@ RUN_OPTIONS = {
         str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")
     ],
     "ctx": Annotated[int, typer.Option(metavar="N", min=16, max=2**24, help="Context size in tokens.")],
+    "kv_type": Annotated[
+        KvType,
+        typer.Option(
+            case_sensitive=False, help="The context's cache; auto takes q8_0 only if f16 would not fit in memory."
+        ),
+    ],
     "threads": Annotated[
         int | None,
         typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical performance cores."),
@@ -48,12 +97,18 @@ SettingsFor = Callable[[str], RunSettings]
 def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command RUN_OPTIONS in place of its parameter `settings_for`."""
 
+    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings_for"]
+    takes_context = any(parameter.name == "context" for parameter in own)
+    if not takes_context:
+        own.insert(0, inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context))
+
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        chosen = {name: values.pop(name) for name in RUN_OPTIONS}
-        command(settings_for=lambda model: RunSettings(model, **chosen), **values)
+        context = values["context"] if takes_context else values.pop("context")
+        given = {name: values.pop(name) for name in RUN_OPTIONS}
+        typed = {name: value for name, value in given.items() if _is_typed(context, name)}
+        command(settings_for=functools.partial(run_settings, **typed), **values)
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings_for"]
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(RunSettings, name), annotation=option)
         for name, option in RUN_OPTIONS.items()

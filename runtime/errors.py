@@ -1,5 +1,8 @@
 """The one error that users are meant to see."""
 
+from collections.abc import Iterable
+from typing import Any
+
 
 class DsparkError(Exception):
     """What went wrong, and what to do next."""
@@ -8,3 +11,18 @@ class DsparkError(Exception):
         super().__init__(f"{cause}\n{remedy}")
         self.cause = cause
         self.remedy = remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For pickle, whose default calls the constructor with the message alone."""
+        return _rebuilt, (type(self), *self.args), vars(self)
+
+
+def _rebuilt(kind: type[DsparkError], *args: object) -> DsparkError:
+    return kind.__new__(kind, *args)
+
+
+def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
+    """A sentence and a space to begin a remedy with, or nothing if no choice is alike enough."""
+    import difflib
+
+    return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), 1, likeness))

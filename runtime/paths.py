@@ -1,6 +1,7 @@
 """Where packaged data and stored files are."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
@@ -17,7 +18,11 @@ DEMO_DRAFT = PACKAGE / "runtime" / "models" / "demo-draft"
 
 def home() -> Path:
     chosen = os.environ.get("DSPARK_HOME")
-    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("dspark", appauthor=False)
+    return (
+        Path(os.path.expanduser(chosen)).absolute()
+        if chosen
+        else platformdirs.user_cache_path("dspark", appauthor=False)
+    )
 
 
 def stored(name: str) -> Path:
@@ -30,3 +35,11 @@ def stored(name: str) -> Path:
             f"Cannot create {folder}: {error.strerror}.", "Set DSPARK_HOME to a folder that you can write to."
         ) from error
     return folder
+
+
+def writable(name: str) -> Path | None:
+    """As `stored`, for what a command can do without. None on a read-only home."""
+    with suppress(DsparkError):
+        if os.access(folder := stored(name), os.W_OK):
+            return folder
+    return None

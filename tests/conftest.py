@@ -58,6 +58,7 @@ def session_home(request, tmp_path_factory):
                 patch.delenv(name)
         for name, value in ({} if request.config.getoption("gpu") else NO_GPU).items():
             patch.setenv(name, value)
+        patch.setenv("DSPARK_CONFIG", os.devnull)
         patch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("session") / "home")))
         yield folder
 
@@ -66,6 +67,14 @@ def session_home(request, tmp_path_factory):
 def home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("test") / "模型 é test")))
     return folder
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    """The settings file, empty so far."""
+    (path := tmp_path / "config.toml").touch()
+    monkeypatch.setenv("DSPARK_CONFIG", str(path))
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -13,8 +13,8 @@ from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.launch.ranking import load_ranking
 from dspark.runtime.models.store import portable_gguf
 from dspark.runtime.progress import Reporter
-from dspark.runtime.server.command import Launch
-from dspark.runtime.server.memory import require_memory
+from dspark.runtime.server.command import KvType, Launch
+from dspark.runtime.server.memory import fit_in_memory
 
 USING_CPU = "Using the CPU. --backend cpu goes there directly."
 Result = TypeVar("Result")
@@ -71,7 +71,7 @@ def place(launch: Launch, backend: Backend, reporter: Reporter, only_gpu: Backen
         if only_gpu in (None, each) or each == Backend.cpu
     ]
     placed = choose_gpu(backend, lambda gpu: on_gpu(launch, gpu, gpu == backend, reporter), reporter, order)
-    return placed or on_cpu(launch)
+    return placed or on_cpu(launch, reporter)
 
 
 def on_gpu(launch: Launch, backend: Backend, is_named: bool, reporter: Reporter) -> Launch:
@@ -79,11 +79,11 @@ def on_gpu(launch: Launch, backend: Backend, is_named: bool, reporter: Reporter)
     if backend in WITHOUT_OUR_KERNELS:
         draft = launch.draft and portable_gguf(launch.draft, reporter)
         placed = replace(placed, target=portable_gguf(launch.target, reporter), draft=draft)
-    require_memory(placed)
-    return placed
+    return fit_in_memory(placed)
 
 
-def on_cpu(launch: Launch) -> Launch:
-    placed = replace(launch, gpu=None, may_leave_gpu=False)
-    require_memory(placed)
+def on_cpu(launch: Launch, reporter: Reporter) -> Launch:
+    placed = fit_in_memory(replace(launch, gpu=None, may_leave_gpu=False))
+    if placed.may_quantize_kv and placed.kv_type == KvType.q8_0:
+        reporter.note(f"A context of {placed.context} tokens fits in memory only with a Q8_0 cache, so that is used.")
     return placed

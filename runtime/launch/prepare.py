@@ -1,5 +1,6 @@
 """Takes settings to a complete `Launch`: fetches, converts and builds what is missing, and chooses a backend."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -15,7 +16,8 @@ from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT, Reporter
-from dspark.runtime.server.command import Launch
+from dspark.runtime.server import arguments
+from dspark.runtime.server.command import KvType, Launch
 
 
 def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backend | None = None) -> Launch:
@@ -48,7 +50,9 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         source=model.source,
         draft_source=draft_source,
         lookup=not draft_source and not settings.no_draft,
-        prompt_cache=_prompt_folder() if settings.keeps_prompts else None,
+        kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
+        may_quantize_kv=settings.kv_type == KvType.auto,
+        prompt_cache=_prompt_folder(settings, reporter) if settings.keeps_prompts else None,
         idle_seconds=settings.idle,
         origins=settings.origins,
     )
@@ -65,6 +69,12 @@ def _usable_draft(draft: Path, target: Path, target_header: Header, reporter: Re
     return draft
 
 
-def _prompt_folder() -> Path:
-    (folder := paths.stored("prompts")).chmod(0o700)
-    return folder
+def _prompt_folder(settings: RunSettings, reporter: Reporter) -> Path | None:
+    if "--prompt-dir" in arguments.flags(settings.extra):
+        return None
+    with suppress(OSError):
+        if folder := paths.writable("prompts"):
+            folder.chmod(0o700)
+            return folder
+    reporter.note(f"Warning: prompts cannot be kept in {paths.home()}, so each start computes them again.")
+    return None

@@ -1,13 +1,13 @@
 """What a user chooses about how a model runs."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.config import RUN_SETTINGS, load_settings
 from dspark.runtime.models.resolve import DEFAULT_MODEL
-from dspark.runtime.server.command import DEFAULT_CONTEXT
-
-DRAFT_LENGTHS = ("auto", *"01234567")
+from dspark.runtime.server.command import DEFAULT_CONTEXT, KvType
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class RunSettings:
     no_draft: bool = False
     draft_length: str = "auto"
     ctx: int = DEFAULT_CONTEXT
+    kv_type: KvType = KvType.auto
     threads: int | None = None
     backend: Backend = Backend.auto
     parallel: int = 1
@@ -32,7 +33,9 @@ class RunSettings:
     def __post_init__(self) -> None:
         if self.draft and self.no_draft:
             raise DsparkError("--draft and --no-draft contradict each other.", "Give one of them.")
-        if self.draft_length not in DRAFT_LENGTHS:
-            raise DsparkError(
-                f"--draft-length {self.draft_length} is not a length.", "Use auto, or a number from 0 to 7."
-            )
+
+
+def run_settings(model: str, **given: Any) -> RunSettings:
+    """The run options that are given, and for the others what the variables and the settings file say."""
+    parsed = {name: RUN_SETTINGS[name].parse(value, f"--{name.replace('_', '-')}") for name, value in given.items()}
+    return RunSettings(model, **load_settings(model, RUN_SETTINGS, **parsed))

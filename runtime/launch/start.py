@@ -5,9 +5,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.backend import USING_CPU, on_cpu
-from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.backend import USING_CPU, on_cpu, place
+from dspark.runtime.launch.prepare import unplaced_launch
 from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.sharing import find_server
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server.command import Launch, router_command, server_command
 from dspark.runtime.server.memory import count_fitting_together
@@ -22,22 +23,35 @@ def command_for(launches: Sequence[Launch]) -> list[str]:
 
 @contextmanager
 def start(
-    launches: Sequence[Launch], reporter: Reporter = SILENT, address: Address | None = None, log: Path | None = None
-) -> Iterator[ServerProcess]:
-    """One server for these models. `address` and `log` are as for `run_server`."""
+    launches: Sequence[Launch],
+    reporter: Reporter = SILENT,
+    address: Address | None = None,
+    log: Path | None = None,
+    outlives: bool = False,
+) -> Iterator[tuple[Sequence[Launch], ServerProcess]]:
+    """One server for these models, and the launches as it runs them. The other arguments are `run_server`'s."""
+    command = command_for(launches)
     with ExitStack() as stack:
         try:
-            server = stack.enter_context(run_server(command_for(launches), address, log))
+            server = stack.enter_context(run_server(command, address, log, outlives=outlives))
         except DsparkError as error:
-            server = stack.enter_context(run_server(command_for(_leave_gpu(launches, error, reporter)), address, log))
-        yield server
+            launches = _leave_gpu(launches, error, reporter)
+            server = stack.enter_context(run_server(command_for(launches), address, log, outlives=outlives))
+        yield launches, server
 
 
 @contextmanager
-def reuse_or_start(settings: RunSettings, reporter: Reporter = SILENT) -> Iterator[tuple[Launch, Server]]:
-    launch = prepare(settings, reporter)
-    with start([launch], reporter) as server:
-        yield launch, server
+def reuse_or_start(
+    settings: RunSettings, reporter: Reporter = SILENT, may_share: bool = True
+) -> Iterator[tuple[Launch, Server]]:
+    """A running server with the same model and settings, or else a private one."""
+    launch = unplaced_launch(settings, reporter)
+    # Before the check of memory, of which that server holds its share already.
+    if may_share and (found := find_server(launch, settings, reporter)):
+        yield found
+        return
+    with start([place(launch, settings.backend, reporter)], reporter) as (placed, server):
+        yield placed[0], server
 
 
 def settle_backend(launch: Launch, reporter: Reporter) -> Launch:
@@ -55,4 +69,4 @@ def _leave_gpu(launches: Sequence[Launch], error: DsparkError, reporter: Reporte
     if not (chosen := next((launch.gpu for launch in launches if launch.may_leave_gpu), None)):
         raise error
     reporter.note(f"The engine did not start on {chosen.name}. {error.cause}\n{USING_CPU}")
-    return [on_cpu(launch) for launch in launches]
+    return [on_cpu(launch, reporter) for launch in launches]

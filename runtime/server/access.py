@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.text import decode_text
 
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:\d+)?")
 KEY_REMEDY = "Give it a key with --api-key-file or DSPARK_API_KEY."
@@ -14,8 +15,7 @@ KEY_REMEDY = "Give it a key with --api-key-file or DSPARK_API_KEY."
 
 def api_key(file: Path | None) -> str | None:
     if file:
-        data = file.read_bytes()
-        key = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace").strip()
+        key = decode_text(file.read_bytes(), errors="replace").strip()
     elif not (key := os.environ.get("DSPARK_API_KEY", "").strip()):
         return None
     # llama-server reads its keys as one row of CSV.

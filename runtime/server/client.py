@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlencode
 
 from dspark.runtime.errors import DsparkError
 
@@ -56,6 +57,8 @@ class Client:
     host: str
     port: int
     key: str | None = None
+    model: str | None = None
+    """The one that requests go to, on a server with several."""
 
     @property
     def url(self) -> str:
@@ -95,6 +98,8 @@ class Client:
     @contextmanager
     def _response(self, route: str, body: dict[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
+        if self.model:
+            route, body = f"{route}?{urlencode({'model': self.model})}", body and body | {"model": self.model}
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
         with closing(http.client.HTTPConnection(self.host, self.port)) as connection:
             try:

@@ -2,8 +2,10 @@
 
 import json
 import re
+import tempfile
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import StrEnum
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -18,6 +20,14 @@ VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p"
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
 REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
 REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
+
+
+class KvType(StrEnum):
+    """Of the target's cache of keys and values."""
+
+    auto = "auto"
+    f16 = "f16"
+    q8_0 = "q8_0"
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,9 @@ class Launch:
     """With `source`, what the files were made from."""
     lookup: bool = False
     """Without a draft, draft from the text so far."""
+    kv_type: KvType = KvType.f16
+    may_quantize_kv: bool = False
+    """Whether Q8_0 may take the place of an F16 cache that does not fit."""
     prompt_cache: Path | None = None
     idle_seconds: int | None = None
     origins: Sequence[str] = ()
@@ -54,8 +67,12 @@ class Launch:
 
     @property
     def alias(self) -> str:
-        """The name that requests use. llama-server gives the characters that are replaced a meaning."""
-        return re.sub(r"[,:\[\]*\x00-\x1f]", "_", self.name).strip() or "_"
+        return alias_of(self.name)
+
+
+def alias_of(name: str) -> str:
+    """The name that requests use, without the characters that mean something to llama-server."""
+    return re.sub(r"[,:\[\]*\x00-\x1f]", "_", name).strip() or "_"
 
 
 def server_command(launch: Launch) -> list[str]:
@@ -65,7 +82,7 @@ def server_command(launch: Launch) -> list[str]:
 
 
 def router_command(launches: Sequence[Launch], max_loaded: int) -> list[str]:
-    """A server that starts one more for each model when it is asked for. Settings are those of the first launch."""
+    """A server that starts one more for each model when it is asked for. Guards and limits are the first launch's."""
     names = [launch.alias for launch in launches]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise DsparkError(
@@ -77,7 +94,7 @@ def router_command(launches: Sequence[Launch], max_loaded: int) -> list[str]:
         for flag, value in _model_flags(engine, launch).items():
             quoted = json.dumps(value).replace("#", r"\u0023").replace(";", r"\u003b")  # or they start a comment
             text += f"{flag} = {quoted}\n"
-    presets = paths.stored("presets") / f"{short_hash(text)}.ini"
+    presets = (paths.writable("presets") or Path(tempfile.mkdtemp())) / f"{short_hash(text)}.ini"
     with whole_file(presets) as partial:
         partial.write_text(text, encoding="utf-8")
 
@@ -102,6 +119,9 @@ def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
 
 def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     flags = {"model": str(launch.target)} | _device_flags(engine, launch)
+    flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
+    quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
+    flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
     if launch.draft:
         flags |= {"model-draft": str(launch.draft), "spec-type": "draft-dspark"}
     elif launch.lookup:
@@ -110,8 +130,10 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
         return flags
     models = [(str(model), model.stat().st_size) for model in (launch.target, launch.draft) if model]
     device = [launch.gpu.name] if launch.gpu else []
-    costs = paths.stored("costs") / f"{short_hash(engine.name, *models, launch.threads, launch.extra, *device)}.txt"
-    return flags | {"draft-length": launch.draft_length, "draft-costs": str(costs)}
+    if costs := paths.writable("costs"):
+        key = short_hash(engine.name, *models, launch.threads, launch.extra, *device, *quantized)
+        flags["draft-costs"] = str(costs / f"{key}.txt")
+    return flags | {"draft-length": launch.draft_length}
 
 
 def _shared_flags(launches: Sequence[Launch]) -> list[str]:
@@ -120,7 +142,7 @@ def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     flags += ["--cors-origins", ",".join(launch.origins) or "localhost"]
     if launch.origins:
         flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out
-    flags += ["--ctx-size", str(launch.context), "--parallel", str(launch.parallel), "--kv-unified"]
+    flags += ["--parallel", str(launch.parallel), "--kv-unified"]
     flags += [*VENDOR_SAMPLING, *REPLY_BOUNDS]
     # Fitting loads every model twice. A warm-up only delays the first request, but it shows at once if a GPU fails.
     flags += ["--fit", "off", *([] if any(each.gpu for each in launches) else ["--no-warmup", "--lazy-mode", "on"])]
@@ -131,7 +153,6 @@ def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     for flag, value in (
         ("--prompt-dir", launch.prompt_cache),
         ("--sleep-idle-seconds", launch.idle_seconds),
-        ("--threads", launch.threads),
     ):
         flags += [flag, str(value)] if value else []
     return [*flags, *launch.extra]

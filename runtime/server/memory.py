@@ -3,20 +3,24 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.limits import available_memory
-from dspark.runtime.modelfile.header import read_header
-from dspark.runtime.server.command import Launch
+from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.server import arguments
+from dspark.runtime.server.command import KvType, Launch
 
 WORKING_BYTES = 200_000_000
 """Buffers for a step, the vocabulary and the program."""
 DRAFT_CELLS = 2304
 """The most that a draft keeps for one request: its window and two batches."""
 CONTEXT_STEP = 256
+Q8_0_BLOCK = 32
+BYTES_PER_VALUE = {KvType.f16: 2, KvType.q8_0: (Q8_0_BLOCK + 2) / Q8_0_BLOCK}
 FLAGS_THAT_CHANGE_THE_PLAN = {"-c", "--ctx-size", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
 FLAGS_THAT_SPARE_A_GPU = {"-ngl", "--gpu-layers", "--n-gpu-layers", "-nkvo", "--no-kv-offload"}
 
@@ -29,14 +33,22 @@ def memory_budget() -> int:
     return int(float(size[1]) * (1024 if size[3] else 1000) ** (2 if size[2] in "Mm" else 3))
 
 
-def _bytes_per_token(model: Path) -> int:
-    """Of an F16 cache. A count is a list where layers differ."""
-    field = read_header(model, brief=True).model_field
-    heads = field("attention.head_count") or 1
-    head_size = (field("embedding_length") or 0) // max(1, max(heads) if isinstance(heads, list) else heads)
-    widths = (field("attention.key_length") or head_size) + (field("attention.value_length") or head_size)
-    kv_heads = field("attention.head_count_kv") or heads
-    return int(2 * widths * (sum(kv_heads) if isinstance(kv_heads, list) else kv_heads * (field("block_count") or 0)))
+def _head_sizes(header: Header) -> list[int]:
+    """Of a key and of a value. A count is a list where layers differ."""
+    heads = header.model_field("attention.head_count") or 1
+    usual = (header.model_field("embedding_length") or 0) // max(1, max(heads) if isinstance(heads, list) else heads)
+    return [header.model_field(f"attention.{part}_length") or usual for part in ("key", "value")]
+
+
+def _bytes_per_token(model: Path, kv_type: KvType = KvType.f16) -> int:
+    header = read_header(model, brief=True)
+    heads = header.model_field("attention.head_count_kv") or header.model_field("attention.head_count") or 1
+    all_heads = sum(heads) if isinstance(heads, list) else heads * (header.model_field("block_count") or 0)
+    return int(BYTES_PER_VALUE[kv_type] * sum(_head_sizes(header)) * all_heads)
+
+
+def _takes_q8_0(model: Path) -> bool:
+    return not any(size % Q8_0_BLOCK for size in _head_sizes(read_header(model, brief=True)))
 
 
 def _fixed_bytes(launch: Launch) -> int:
@@ -48,7 +60,7 @@ def _fixed_bytes(launch: Launch) -> int:
 
 def memory_needed(launch: Launch) -> int:
     """With the context full."""
-    return _fixed_bytes(launch) + launch.context * _bytes_per_token(launch.target)
+    return _fixed_bytes(launch) + launch.context * _bytes_per_token(launch.target, launch.kv_type)
 
 
 def _budget_for(launch: Launch) -> int:
@@ -57,12 +69,27 @@ def _budget_for(launch: Launch) -> int:
     return launch.gpu.free_bytes if launch.gpu.has_own_memory else min(launch.gpu.free_bytes, memory_budget())
 
 
-def require_memory(launch: Launch) -> None:
-    needed, budget = memory_needed(launch), _budget_for(launch)
+def fit_in_memory(launch: Launch) -> Launch:
+    """The launch with the type of cache that fits, or an error that names a context which would."""
+    if launch.may_quantize_kv:
+        launch = replace(launch, kv_type=KvType.f16)
+    elif launch.kv_type == KvType.q8_0 and not _takes_q8_0(launch.target):
+        raise DsparkError(
+            f"A Q8_0 cache needs a head size that divides by {Q8_0_BLOCK}, and {launch.name} has another.",
+            "Use --kv-type f16.",
+        )
+    budget = _budget_for(launch)
     flags = FLAGS_THAT_CHANGE_THE_PLAN | (FLAGS_THAT_SPARE_A_GPU if launch.gpu else set())
-    if needed <= budget or flags & set(launch.extra):
-        return
-    fitting = (budget - _fixed_bytes(launch)) // max(1, _bytes_per_token(launch.target)) // CONTEXT_STEP * CONTEXT_STEP
+    if memory_needed(launch) <= budget or flags & set(arguments.flags(launch.extra)):
+        return launch
+    # Only the CPU's Q8_0 attention is known to give a token the same result in every size of batch.
+    if launch.may_quantize_kv and not launch.gpu and _takes_q8_0(launch.target):
+        launch = replace(launch, kv_type=KvType.q8_0)
+    if (needed := memory_needed(launch)) <= budget:
+        return launch
+
+    per_token = max(1, _bytes_per_token(launch.target, launch.kv_type))
+    fitting = (budget - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
     smaller = "Use --no-draft or a smaller model" if launch.draft else "Use a smaller model"
     other_way = "use --backend cpu" if launch.gpu else "set DSPARK_MEMORY to the size that dspark may count on"
     raise DsparkError(

@@ -24,8 +24,10 @@ STOP_SECONDS = 5
 # For Popen, so that Ctrl-C at the terminal does not reach the process.
 if sys.platform == "win32":
     DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    OUTLIVING: dict[str, Any] = {"creationflags": subprocess.DETACHED_PROCESS}  # or closing the console would end it
 else:
     DETACHED: dict[str, Any] = {"start_new_session": True}
+    OUTLIVING = DETACHED
 
 WATCHDOG = """
 import contextlib, sys, psutil
@@ -63,7 +65,8 @@ def claim_port(host: str, port: int) -> int:
     except (OSError, UnicodeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise DsparkError(
-                f"Port {port} on {host} is in use.", "Stop the program that holds it, or choose another with --port."
+                f"Port {port} on {host} is in use.",
+                "Stop the program that holds it (dspark ps lists ours), or choose another with --port.",
             ) from error
         raise DsparkError(
             f"Cannot listen on {host}, port {port}: {error}.",
@@ -83,6 +86,10 @@ class Server:
         """The base URL for an OpenAI client."""
         return f"{self.client.url}/v1"
 
+    @property
+    def api_key(self) -> str | None:
+        return self.client.key
+
     def log_lines(self) -> list[str]:
         with suppress(FileNotFoundError):
             return self.log.read_text(encoding="utf-8", errors="replace").splitlines() if self.log else []
@@ -101,6 +108,7 @@ class ServerProcess(Server):
     """One that this process started."""
 
     process: subprocess.Popen[bytes]
+    arguments: Sequence[str]
 
     def has_ended(self) -> bool:
         """Allows a moment, as a dying process closes its connections first."""
@@ -121,23 +129,29 @@ class ServerProcess(Server):
 
 @contextmanager
 def run_server(
-    command: Sequence[str], address: Address | None = None, log: Path | None = None, is_stock: bool = False
+    command: Sequence[str],
+    address: Address | None = None,
+    log: Path | None = None,
+    is_stock: bool = False,
+    outlives: bool = False,
 ) -> Iterator[ServerProcess]:
     """Yields once the server answers. It ends with the block, or with this process however that ends.
 
     With an `address`, its output goes to `log` or else to standard error. Without one it is private: it gets a free
-    loopback port, a key that keeps this computer's other users off it, and a temporary log.
+    loopback port, a key that keeps this computer's other users off it, and a temporary log. With
+    `outlives`, a block that ends without an error leaves it running.
     """
     with ExitStack() as stack:
         if not address:
             address = Address(key=secrets.token_hex())
             log = log or Path(stack.enter_context(tempfile.TemporaryDirectory()), "engine.log")
         address = Address(address.host, claim_port(address.host, address.port), address.key)
-        process = stack.enter_context(_spawn(command, address, log, is_stock))
+        arguments = [*command[1:], *address.flags, *([] if is_stock or outlives else ["--exit-with-stdin"])]
+        process = stack.enter_context(_spawn([command[0], *arguments], address.key, log, is_stock, outlives))
         stack.callback(process.kill if is_stock else functools.partial(_stop, process))  # stock has nothing to save
 
         client = Client({"0.0.0.0": LOOPBACK, "::": "::1"}.get(address.host, address.host), address.port, address.key)
-        server = ServerProcess(client, log, process)
+        server = ServerProcess(client, log, process, arguments)
         while not client.is_ready():
             if process.poll() is not None:
                 raise server.failure()
@@ -148,19 +162,23 @@ def run_server(
             if server.has_ended():
                 raise server.failure() from error
             raise
+        if outlives:
+            stack.pop_all()
 
 
-def _spawn(command: Sequence[str], address: Address, log: Path | None, is_stock: bool) -> subprocess.Popen[bytes]:
+def _spawn(
+    command: Sequence[str], key: str | None, log: Path | None, is_stock: bool, outlives: bool
+) -> subprocess.Popen[bytes]:
     watchdog = stock_watchdog().stdin if is_stock else None
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600) if log else os.dup(2)
     try:
         process = subprocess.Popen(
-            [*command, *address.flags, *([] if is_stock else ["--exit-with-stdin"])],
-            stdin=subprocess.PIPE,
+            command,
+            stdin=subprocess.DEVNULL if outlives else subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=os.environ | ({"LLAMA_API_KEY": address.key} if address.key else {}),  # no process list shows it here
-            **DETACHED,
+            env=os.environ | ({"LLAMA_API_KEY": key} if key else {}),  # no process list shows it here
+            **(OUTLIVING if outlives else DETACHED),
         )
     finally:
         os.close(output)

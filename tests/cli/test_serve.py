@@ -15,6 +15,7 @@ import psutil
 import pytest
 from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for, wait_until_gone
 
+from dspark.runtime.errors import DsparkError
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.process import LOOPBACK, Address, claim_port, run_server
 
@@ -293,3 +294,31 @@ def test_a_flag_that_the_engine_refuses(engine, small):
     message = refusal("serve", small.target, "--port", 0, "--", "--no-such-flag")
     assert "--no-such-flag" in message
     assert "The engine stopped with exit code 1" in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_printed_lines_read_a_key_file_as_serve_does(engine, small, tmp_path, encoding):
+    (key := tmp_path / "key").write_text(f" {KEY} \r\n", encoding=encoding)
+    with served(small.target, "--api-key-file", key, "--", "--n-predict", 4) as (process, _):
+        pasted = subprocess.check_output(process.stdout.readline(), shell=True, env=os.environ | {"no_proxy": "*"})
+    assert json.loads(pasted)["model"] == "target"
+
+    command = shlex.split(dspark("serve", small.target, "--api-key-file", key, "--print-command").stdout)
+    with run_server(command, Address(), tmp_path / "log") as server:
+        assert [status(f"{server.client.url}/props", **headers) for headers in ({}, BEARER)] == [401, 200]
+
+
+def test_the_engine_never_starts_open_when_a_key_was_asked_for(engine, small, tmp_path):
+    (key := tmp_path / "key").write_text("#secret\n\n")
+    assert "starts with #" in refusal("serve", small.target, "--api-key-file", key, "--print-command")
+    for flags in (["--api-key-file", str(key)], ["--api-key-file", os.devnull], ["--api-key", " , "]):
+        with pytest.raises(DsparkError, match="gives no key"):
+            run_server([str(engine / "llama-server"), "--model", str(small.target), *flags]).__enter__()
+
+
+@pytest.mark.parametrize("n_models", [1, 2])
+def test_a_home_that_cannot_be_written_costs_only_what_is_kept(engine, pair, tmp_path, n_models):
+    unwritable = os.environ | {"DSPARK_HOME": os.path.join(os.devnull, "home"), "DSPARK_ENGINE": str(engine)}
+    with (tmp_path / "log").open("w") as log, served(*pair[:n_models], env=unwritable, log=log) as (_, url):
+        assert status(f"{url}/v1/chat/completions", CHAT | {"model": "first"}) == 200
+    assert "prompts cannot be kept" in (tmp_path / "log").read_text(errors="replace")

@@ -1,0 +1,40 @@
+"""config."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from dspark.cli.options import model_names
+from dspark.cli.tables import table
+from dspark.runtime.console import REPORTER, printable
+from dspark.runtime.errors import did_you_mean
+from dspark.runtime.launch.config import SETTINGS, Chosen, chosen_settings, config_path, default_model, read_tables
+
+
+def config(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[MODEL]", help="Whose settings to show. Default: the default model's.", autocompletion=model_names
+        ),
+    ] = None,
+) -> None:
+    """Show where the settings file is, and each setting's value and origin."""
+    path = config_path()
+    print(printable(f"Settings file: {path}{'' if path.exists() else ' (not there yet)'}\n"), flush=True)
+
+    chosen = chosen_settings(name or default_model()) | ({"model": Chosen(name, "argument")} if name else {})
+    rows = [["SETTING", "VALUE", "ORIGIN"]]
+    for key, setting in SETTINGS.items():
+        value, origin = chosen.get(key, (setting.default, "default"))
+        rows.append([key.replace("_", "-"), "-" if value is None else json.dumps(value, ensure_ascii=False), origin])
+    print(printable(table(rows)), flush=True)
+
+    pinned = model_names("")
+    for model in read_tables():
+        if model and model not in pinned:
+            REPORTER.note(
+                f"[models.{model}] names no pinned model, so it applies to a repository, folder or file of that name. "
+                + did_you_mean(model, pinned)
+            )

@@ -1,0 +1,43 @@
+"""Lets one command use the server that another has started, and so skip loading the model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dspark.runtime.files import short_hash
+from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.progress import Reporter
+from dspark.runtime.server.command import KvType, Launch
+from dspark.runtime.server.process import Server, ServerProcess
+from dspark.runtime.server.registry import Registration, ServedModel, running_servers
+
+
+def _identity(launch: Launch) -> str:
+    """By the sources, as a backend may run copies of the files. How many requests run at once changes no reply."""
+    sources = [source and source.key() for source in (launch.source, launch.draft_source)]
+    settings = (launch.draft_length, launch.lookup, launch.context, launch.threads, tuple(launch.extra))
+    return short_hash(sources, str(launch.engine), settings)
+
+
+def registration_of(server: ServerProcess, launches: Sequence[Launch]) -> Registration:
+    models = [ServedModel(each.alias, _identity(each), each.backend, each.kv_type, each.context) for each in launches]
+    client = server.client
+    return Registration(
+        server.process.pid, list(server.arguments), client.host, client.port, client.key, server.log, models
+    )
+
+
+def find_server(launch: Launch, settings: RunSettings, reporter: Reporter) -> tuple[Launch, Server] | None:
+    """A running server with the same model and settings, where auto accepts whatever it chose."""
+    served = [(model, registration) for registration in running_servers() for model in registration.models]
+    for model, registration in served:
+        if (
+            model.identity == _identity(launch)
+            and settings.backend in (Backend.auto, model.backend)
+            and settings.kv_type in (KvType.auto, model.kv_type)
+            and (server := registration.server(model.name)).client.is_ready()
+        ):
+            return replace(launch, kv_type=KvType(model.kv_type)), server
+    if urls := [registration.server().url for model, registration in served if model.name == launch.alias]:
+        reporter.note(f"The server at {urls[0]} runs {launch.name} with other settings, so it is loaded once more.")
+    return None

@@ -1,0 +1,99 @@
+"""The servers that `dspark serve` has running, so that other commands can find, use and stop them."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dspark.runtime import paths
+from dspark.runtime.records import read_record, write_record
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.process import STOP_SECONDS, Server
+
+if TYPE_CHECKING:
+    import psutil
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    """As requests give it."""
+    identity: str
+    """A hash of the files and settings, but for those below, which a user can leave to auto."""
+    backend: str
+    kv_type: str
+    context: int
+
+
+@dataclass(frozen=True)
+class Registration:
+    pid: int
+    command: list[str]
+    """Tells the server from a later process with the same id."""
+    host: str
+    port: int
+    key: str | None
+    log: Path | None
+    models: list[ServedModel]
+
+    @property
+    def path(self) -> Path:
+        return paths.home() / "servers" / f"{self.pid}.json"
+
+    def server(self, model: str | None = None) -> Server:
+        """`model` is the one that its requests go to."""
+        return Server(Client(self.host, self.port, self.key, model if len(self.models) > 1 else None), self.log)
+
+    def process(self) -> "psutil.Process | None":
+        import psutil
+
+        with suppress(psutil.Error):
+            if (process := psutil.Process(self.pid)).cmdline()[-len(self.command) :] == self.command:
+                return process
+        return None
+
+    def save(self) -> None:
+        """Only its owner can read the file, as it holds the key."""
+        paths.stored("servers").chmod(0o700)
+        write_record(self.path, self, VERSION, 0o600)
+
+    def forget(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+    def stop(self) -> None:
+        import psutil
+
+        if process := self.process():
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+                if not _has_ended(process):
+                    process.kill()
+                    _has_ended(process)
+        self.forget()
+
+
+def _has_ended(process: "psutil.Process") -> bool:
+    """Waits for it. In a container, nobody may reap an orphan, which then stays a zombie with one thread."""
+    import psutil
+
+    for _ in range(20 * STOP_SECONDS):
+        if not psutil.wait_procs([process], 0.05)[1]:
+            return True
+        if process.status() == psutil.STATUS_ZOMBIE and not (psutil.LINUX and process.num_threads() > 1):
+            return True
+    return False
+
+
+def running_servers() -> list[Registration]:
+    """Also forgets those that have ended."""
+    found = []
+    for path in sorted(paths.home().glob("servers/*.json")):
+        if registration := read_record(path, Registration, VERSION):
+            if registration.process():
+                found.append(registration)
+            else:
+                registration.forget()
+    return found

@@ -1,0 +1,37 @@
+"""What every command has."""
+
+import os
+import subprocess
+
+import pytest
+from harness import DSPARK, dspark
+
+
+def test_short_help_and_aliases():
+    assert "The same as chat" in dspark("-h").stdout
+    for alias, command in (("run", "chat"), ("pull", "fetch")):
+        assert dspark(alias, "-h").stdout.splitlines()[1:] == dspark(command, "--help").stdout.splitlines()[1:]
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("se", "serve"), ("chat dem", "demo"), ("serve --kv", "--kv-type")])
+def test_the_shell_completes(typed, offered):
+    asked = {
+        "_DSPARK_COMPLETE": "complete_bash",
+        "COMP_WORDS": f"dspark {typed}",
+        "COMP_CWORD": str(len(typed.split())),
+    }
+    assert offered in dspark(env=os.environ | asked).stdout.split()
+
+
+@pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])
+def test_a_closed_stream_is_no_crash(engine, small, closing):
+    command = [*DSPARK, "chat", small.target, "-p", "Hi", "--max-tokens", "2", "--threads", "1"]
+    result = subprocess.run(
+        ["sh", "-c", f'"$@" {closing}', "sh", *command], stdin=subprocess.DEVNULL, capture_output=True, check=False
+    )
+    assert result.returncode == 0, result.stderr
+    assert b"tokens/s" not in result.stdout
+
+
+def test_the_home_of_an_unknown_user_is_a_plain_name(tmp_path):
+    assert "~no-such-user" in dspark("doctor", cwd=tmp_path, env=os.environ | {"DSPARK_HOME": "~no-such-user/x"}).stdout
