@@ -10,15 +10,96 @@ namespace {
 
 constexpr const char * HEADER = "dspark-costs 1";
 
-constexpr int     N_WARM_UP     = 3;     // first samples, of which the lowest counts: disturbances only ever add time
-constexpr int     N_TO_TRUST    = 2;     // the very first step of a size also pays for its memory
-constexpr int64_t MAX_AGE       = 2048;  // steps after which a cost is no longer trusted
-constexpr double  MAX_SURPRISE  = 0.25;  // in log time
-constexpr double  COST_RATE     = 0.03;
-constexpr double  PACE_RATE     = 0.15;
-constexpr double  HOPEFUL_TOKEN = 0.04;  // the least that one more token per request is guessed to cost
+// First guesses: a step of 8 tokens costs 2 plain steps, and a pass of the draft a fifth of one.
+constexpr double TOKENS_PER_STEP = 7.0;
+constexpr double FIRST_PASS      = 0.2;
+constexpr double CHEAPEST_TOKEN  = 0.005;
+
+// Variances of log time.
+constexpr double UNKNOWN_PACE    = 100.0;
+constexpr double CHANGED_PACE    = 0.25;
+constexpr double PACE_DRIFT      = 0.0004;  // per step
+constexpr double STEEPNESS       = 0.25;    // of the whole curve, relative to the first guess
+constexpr double KNEE            = 0.002;   // of each length, and all after it
+constexpr double ODD_LENGTH      = 0.001;   // of each length alone
+constexpr double UNKNOWN_PASS    = 1.0;
+constexpr double FIRST_NOISE     = 0.005;
+constexpr double LEAST_NOISE     = 0.001;
+constexpr double DOUBTFUL_SAMPLE = 0.09;
+
+constexpr double SHAPE_DRIFT   = 0.003;  // the share of the first uncertainty that comes back per step
+constexpr double CHANGED_SHAPE = 0.5;    // and when the speed jumps
+constexpr double NOISE_RATE    = 0.05;
+constexpr double OUTLIER       = 3.0;    // standard deviations
+constexpr int    MAX_SAMPLES   = 1000;
 
 }  // namespace
+
+dspark_costs::table::table(int n_requests) : covariance(), shape(), noise(FIRST_NOISE) {
+    for (int length = 0; length < PASS; ++length) {
+        log_time[length] = std::log1p(n_requests * length / (TOKENS_PER_STEP - 1 + n_requests));
+    }
+    for (int a = 0; a < PASS; ++a) {
+        for (int b = 0; b < PASS; ++b) {
+            shape[a][b] = STEEPNESS * log_time[a] * log_time[b] + KNEE * std::min(a, b) + ODD_LENGTH * (a == b);
+        }
+    }
+    log_time[PASS]    = std::log(FIRST_PASS);
+    shape[PASS][PASS] = UNKNOWN_PASS;
+    loosen(UNKNOWN_PACE, 1.0);
+}
+
+void dspark_costs::table::loosen(double pace_variance, double shape_share) {
+    for (int a = 0; a < N_TIMES; ++a) {
+        for (int b = 0; b < N_TIMES; ++b) {
+            covariance[a][b] += shape_share * (shape[a][b] - covariance[a][b]) + pace_variance;
+        }
+    }
+}
+
+void dspark_costs::table::correct(int index, double surprise, double variance) {
+    const vector shared = covariance[index];
+    const double total  = shared[index] + variance;
+    for (int a = 0; a < N_TIMES; ++a) {
+        log_time[a] += surprise * shared[a] / total;
+        for (int b = 0; b < N_TIMES; ++b) {
+            covariance[a][b] -= shared[a] * shared[b] / total;
+        }
+    }
+}
+
+// Disturbances only ever add time. So a fast sample is believed at once, and a slow one when it happens again.
+void dspark_costs::table::record(int index, double seconds) {
+    const double surprise = std::log(std::max(seconds, 1e-9)) - log_time[index];
+    const double doubt    = covariance[index][index];
+    const double usual    = OUTLIER * std::sqrt(noise + LEAST_NOISE);
+    const double possible = OUTLIER * std::sqrt(noise + doubt);
+    const bool   is_slow  = surprise > usual;
+
+    if (doubt > UNKNOWN_PACE / 2) {
+        correct(index, surprise, DOUBTFUL_SAMPLE);
+    } else if (index == PASS) {
+        // passes differ in the tokens that they catch up on, so they say little of the pace
+        correct(index, std::min(surprise, possible), DOUBTFUL_SAMPLE);
+    } else if (!is_warm[index] || (is_slow && !was_slow[index] && !last_was_slow)) {
+        // the first step of a size also pays for its memory
+        correct(index, std::min(surprise, 2 * usual), DOUBTFUL_SAMPLE);
+    } else {
+        if (std::fabs(surprise) > possible) {
+            loosen(CHANGED_PACE, CHANGED_SHAPE);
+        }
+        correct(index, surprise, noise);
+    }
+
+    if (index != PASS && is_warm[index]) {
+        const double seen = std::min(surprise * surprise, possible * possible) * noise / (noise + doubt);
+        noise             = std::max(LEAST_NOISE, noise + NOISE_RATE * (seen - noise));
+        last_was_slow     = is_slow;
+    }
+    was_slow[index]  = is_slow;
+    is_warm[index]   = true;
+    n_samples[index] = std::min(n_samples[index] + 1, MAX_SAMPLES);
+}
 
 dspark_costs::key dspark_costs::key_of(dspark_load load) {
     int bucket = 0;
@@ -28,80 +109,63 @@ dspark_costs::key dspark_costs::key_of(dspark_load load) {
     return { load.n_requests, bucket };
 }
 
-const dspark_costs::table & dspark_costs::table_of(dspark_load load) const {
-    static const table empty = {};
-    const auto         found = tables.find(key_of(load));
-    return found == tables.end() ? empty : found->second;
+// A new depth starts from the nearest one that is known.
+dspark_costs::table dspark_costs::guess_table(key k) const {
+    const table * nearest  = nullptr;
+    int           distance = INT32_MAX;
+    for (const auto & [other, t] : tables) {
+        if (other.first == k.first && std::abs(other.second - k.second) < distance) {
+            nearest  = &t;
+            distance = std::abs(other.second - k.second);
+        }
+    }
+    if (!nearest) {
+        return table(k.first);
+    }
+    table guess     = *nearest;
+    guess.n_samples = {};
+    guess.loosen(CHANGED_PACE, std::min(1.0, distance * CHANGED_SHAPE / 2));
+    return guess;
 }
 
-void dspark_costs::record(entry & e, double seconds) {
-    const double log_cost = std::log(std::max(seconds, 1e-9)) - log_pace;
-    if (e.n_samples < N_WARM_UP) {
-        e.log_cost = e.n_samples == 0 ? log_cost : std::min(e.log_cost, log_cost);
-    } else {
-        const double surprise = std::clamp(log_cost - e.log_cost, -MAX_SURPRISE, MAX_SURPRISE);
-        const double doubt    = std::min(0.5, (n_steps - e.last_step) / 500.0);
-        e.log_cost += surprise * std::max({ COST_RATE, 1.0 / e.n_samples, doubt });
-        log_pace += surprise * PACE_RATE;
-    }
-    e.n_samples = std::min(e.n_samples + 1, 1000);
-    e.last_step = n_steps;
+dspark_costs::table & dspark_costs::table_of(dspark_load load) {
+    const key  k     = key_of(load);
+    const auto found = tables.find(k);
+    return found != tables.end() ? found->second : tables.emplace(k, guess_table(k)).first->second;
 }
 
 void dspark_costs::record_step(dspark_load load, int length, double seconds) {
-    ++n_steps;
-    record(tables[key_of(load)][length], seconds);
+    table & t = table_of(load);
+    t.loosen(PACE_DRIFT, SHAPE_DRIFT);
+    t.record(length, seconds);
 }
 
-void dspark_costs::record_draft(dspark_load load, double seconds) {
-    // its cost varies with the rows that are drafted, which says nothing of the pace
-    const double kept = log_pace;
-    entry &      e    = tables[key_of(load)][DRAFT];
-    record(e, seconds);
-    e.n_samples = std::min(e.n_samples, 8);
-    log_pace    = kept;
+void dspark_costs::record_pass(dspark_load load, double seconds) {
+    table_of(load).record(PASS, seconds);
 }
 
-double dspark_costs::step(dspark_load load, int length) const {
-    const table & t = table_of(load);
+dspark_prices dspark_costs::prices(dspark_load load, double optimism) const {
+    const auto  found = tables.find(key_of(load));
+    const table t     = found != tables.end() ? found->second : guess_table(key_of(load));
 
-    const auto measured = [&](int i) {
-        return t[0].n_samples > 0 && age(load, i) <= MAX_AGE;
+    const auto hoped = [&](int length) {
+        return t.log_time[length] - optimism * std::sqrt(t.covariance[length][length]);
     };
-    const auto cost = [&](int i) {
-        return i == 0 ? 1.0 : std::max(1.0, std::exp(t[i].log_cost - t[0].log_cost));
-    };
-
-    int below = length;
-    while (below > 0 && !measured(below)) {
-        --below;
+    dspark_prices prices;
+    for (int length = 0; length <= DSPARK_MAX_LENGTH; ++length) {
+        prices.step[length] = std::max(std::exp(hoped(length) - hoped(0)), 1.0 + CHEAPEST_TOKEN * length);
     }
-    for (int above = length + 1; below < length && above <= DSPARK_MAX_LENGTH; ++above) {
-        if (measured(above)) {
-            return cost(below) + (cost(above) - cost(below)) * (length - below) / (above - below);
-        }
-    }
-    const double slope = below > 0 ? (cost(below) - 1.0) / below : 0.0;
-    return cost(below) + std::max(0.7 * slope, HOPEFUL_TOKEN * load.n_requests) * (length - below);
-}
-
-double dspark_costs::draft(dspark_load load) const {
-    const table & t = table_of(load);
-    return t[0].n_samples > 0 && t[DRAFT].n_samples >= N_TO_TRUST ? std::exp(t[DRAFT].log_cost - t[0].log_cost) : 0.0;
-}
-
-int64_t dspark_costs::age(dspark_load load, int length) const {
-    const entry & e = table_of(load)[length];
-    return e.n_samples >= N_TO_TRUST ? n_steps - e.last_step : INT64_MAX;
+    prices.pass = std::exp(t.log_time[PASS] - t.log_time[0]);
+    return prices;
 }
 
 void dspark_costs::write(std::ostream & out) const {
     out << HEADER << '\n';
     for (const auto & [k, t] : tables) {
-        for (int i = 0; i <= DRAFT; ++i) {
-            if (t[i].n_samples > 0) {
-                out << k.first << ' ' << k.second << ' ' << (i == DRAFT ? -1 : i) << ' ' << t[i].n_samples << ' '
-                    << std::exp(t[i].log_cost + log_pace) << '\n';
+        for (int i = 0; i < N_TIMES; ++i) {
+            if (t.n_samples[i] > 0) {
+                out << k.first << ' ' << k.second << ' ' << (i == PASS ? -1 : i) << ' ' << t.n_samples[i] << ' '
+                    << std::exp(t.log_time[i]) << '\n';
             }
         }
     }
@@ -117,14 +181,20 @@ bool dspark_costs::read(std::istream & in) {
         int    length    = 0;
         int    n_samples = 0;
         double seconds   = 0.0;
-        if (!(in >> k.second >> length >> n_samples >> seconds) || length < -1 || length > DSPARK_MAX_LENGTH ||
-            n_samples < 1 || !(seconds > 0.0)) {
+        if (!(in >> k.second >> length >> n_samples >> seconds) || k.first < 1 || k.first > UINT16_MAX ||
+            k.second < 0 || length < -1 || length > DSPARK_MAX_LENGTH || n_samples < 1 || !(seconds > 0.0)) {
             return false;
         }
-        stored[k][length < 0 ? DRAFT : length] = { std::log(seconds) - log_pace, n_samples, n_steps };
+        table &   t     = stored.try_emplace(k, k.first).first->second;
+        const int index = length < 0 ? PASS : length;
+        t.correct(index, std::log(seconds) - t.log_time[index], DOUBTFUL_SAMPLE / n_samples / n_samples + LEAST_NOISE);
+        t.n_samples[index] = std::min(n_samples, MAX_SAMPLES);
     }
     if (!in.eof()) {
         return false;
+    }
+    for (auto & [k, t] : stored) {
+        t.loosen(CHANGED_PACE, 0.0);
     }
     tables = std::move(stored);
     return true;

@@ -9,24 +9,28 @@
 
 constexpr int DSPARK_MAX_LENGTH = 16;
 
+using dspark_by_length = std::array<double, DSPARK_MAX_LENGTH + 1>;
+
 struct dspark_load {
     int n_requests;  // generating at once
     int depth;       // their mean number of tokens in context
 };
 
-// A time is the device's current pace times the cost of that kind of step. The pace follows heat, battery and other
-// programs quickly, so costs that were measured at different times stay comparable.
+// In plain steps.
+struct dspark_prices {
+    dspark_by_length step;
+    double           pass;  // of the draft model
+};
+
+// A Kalman filter on the logarithms of all the times. They move together with heat, battery and other programs, and
+// lengths are like their neighbours, so each sample also corrects the times that were not measured.
 class dspark_costs {
   public:
     void record_step(dspark_load load, int length, double seconds);
-    void record_draft(dspark_load load, double seconds);
+    void record_pass(dspark_load load, double seconds);
 
-    // Both are in plain steps. What was never measured is guessed low, so that it gets tried if it might pay.
-    double step(dspark_load load, int length) const;
-    double draft(dspark_load load) const;
-
-    // Steps recorded since this length was; very many if it is yet to be measured.
-    int64_t age(dspark_load load, int length) const;
+    // Each step's time is lowered by `optimism` standard deviations, so that a length is tried if it might pay.
+    dspark_prices prices(dspark_load load, double optimism) const;
 
     void write(std::ostream & out) const;
 
@@ -34,22 +38,34 @@ class dspark_costs {
     bool read(std::istream & in);
 
   private:
-    struct entry {
-        double  log_cost  = 0.0;
-        int     n_samples = 0;
-        int64_t last_step = 0;
+    static constexpr int PASS    = DSPARK_MAX_LENGTH + 1;
+    static constexpr int N_TIMES = PASS + 1;  // the steps by length, then the pass
+
+    using key    = std::pair<int, int>;
+    using vector = std::array<double, N_TIMES>;
+    using matrix = std::array<vector, N_TIMES>;
+
+    struct table {
+        explicit table(int n_requests);
+
+        void loosen(double pace_variance, double shape_share);
+        void correct(int index, double surprise, double variance);
+        void record(int index, double seconds);
+
+        vector log_time;
+        matrix covariance;
+        matrix shape;  // the covariance of times relative to the plain step, before any is measured
+        double noise;  // the variance of a sample
+
+        std::array<int, N_TIMES>  n_samples     = {};
+        std::array<bool, N_TIMES> is_warm       = {};  // has run in this process
+        std::array<bool, N_TIMES> was_slow      = {};
+        bool                      last_was_slow = false;
     };
 
-    static constexpr int DRAFT = DSPARK_MAX_LENGTH + 1;
-
-    using key   = std::pair<int, int>;
-    using table = std::array<entry, DRAFT + 1>;  // by length, then the draft
-
-    static key    key_of(dspark_load load);
-    const table & table_of(dspark_load load) const;
-    void          record(entry & e, double seconds);
+    static key key_of(dspark_load load);
+    table      guess_table(key k) const;
+    table &    table_of(dspark_load load);
 
     std::map<key, table> tables;
-    double               log_pace = 0.0;
-    int64_t              n_steps  = 0;
 };

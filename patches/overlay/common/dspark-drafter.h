@@ -1,11 +1,11 @@
-// The DSpark draft path: runs the draft model and the Markov chain, round by round.
+// A DSpark draft: one pass of the draft model over a whole block, and then the Markov chain.
 #pragma once
 
 #include "dspark-chain.h"
 #include "dspark-context.h"
-#include "dspark-rounds.h"
+#include "dspark-source.h"
 
-class dspark_drafter {
+class dspark_drafter final : public dspark_source {
   public:
     // Call between loading a draft and making its context. False, with the reason logged, if it misfits its target.
     static bool prepare(const common_params_speculative & params,
@@ -15,22 +15,21 @@ class dspark_drafter {
 
     dspark_drafter(const common_params_speculative & params, uint32_t n_seq);
 
-    void draft(dspark_requests & requests);
-    void process(const common_batch & ran);
-    void end(llama_seq_id seq, llama_pos pos_end);
+    int max_length() const override { return block_size; }
 
-    dspark_rounds rounds;
+    bool is_stepwise() const override { return false; }
+
+    bool process(const common_batch & ran, const std::vector<bool> & generating) override;
+    bool catch_up(const dspark_draft & draft) override;
+    bool extend(std::vector<dspark_draft> & drafts, int n_tokens) override;
+
+    bool end(llama_seq_id seq, llama_pos pos_end) override { return context.flush(seq, pos_end); }
 
   private:
-    // One proposal for each sequence of the round, or none if the draft failed.
-    std::vector<dspark_proposal> propose(dspark_requests & requests, int n_rows);
-    void                         give_up();
-
-    llama_seq_id    n_seq;
+    int             block_size;
     float           min_confidence;
     llama_context * ctx;
     dspark_chain    chain;
     dspark_context  context;
     common_batch    batch;
-    bool            has_failed = false;
 };

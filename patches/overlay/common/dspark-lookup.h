@@ -1,25 +1,21 @@
-// llama.cpp's n-gram lookup under our scheduler, for a model that has no draft.
+// Proposes what followed an earlier match of the latest tokens, which pays when a reply copies its prompt.
 #pragma once
 
-#include "dspark-rounds.h"
+#include "dspark-acceptance.h"
 
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+// One for each sequence. It keeps no index, so the text may change in any way between calls: a scan of 32,000 tokens
+// costs about as much as the server's own copy of them.
 class dspark_lookup {
   public:
-    dspark_lookup(const common_params_speculative & params, uint32_t n_seq);
-
-    void draft(dspark_requests & requests);
-
-    void process(const common_batch & ran) { rounds.end_step(ran); }
-
-    void end(llama_seq_id seq, llama_pos /*pos_end*/) { rounds.end(seq); }
-
-    dspark_rounds rounds;
+    // The text is `before` and then `last`.
+    dspark_proposal propose(const std::vector<int32_t> & before, int32_t last, int n_tokens);
 
   private:
-    struct guess {
-        llama_pos   pos   = -1;
-        llama_token token = LLAMA_TOKEN_NULL;
-    };
-
-    std::vector<guess> first_guesses;  // per sequence, from its latest draft
+    // Where the latest long match ended, and how long the text was then. After a change, a copy tends to go on nearby.
+    size_t copied_from = 0;
+    size_t copied_to   = 0;
 };

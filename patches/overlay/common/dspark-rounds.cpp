@@ -5,20 +5,36 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
-#include <random>
+#include <utility>
 
-static double seconds_since(int64_t start_us) {
+namespace {
+
+// What the scheduler is told of tokens under simulated acceptance.
+constexpr llama_token SIMULATED_RIGHT = 0;
+constexpr llama_token SIMULATED_WRONG = 1;
+
+double seconds_since(int64_t start_us) {
     return std::max<int64_t>(ggml_time_us() - start_us, 1) * 1e-6;
 }
 
+dspark_pass pass_of(const dspark_source * model) {
+    return !model ? dspark_pass::NO_MODEL : model->is_stepwise() ? dspark_pass::ONE_TOKEN : dspark_pass::WHOLE_DRAFT;
+}
+
+}  // namespace
+
 dspark_rounds::dspark_rounds(const common_params_speculative & params,
-                             int                               max_length,
                              uint32_t                          n_seq,
-                             bool                              is_draft_free) :
+                             std::unique_ptr<dspark_source>    source) :
     settings(params.dspark),
+    model(std::move(source)),
     shortest(params.draft.n_min),
-    longest(std::min(params.draft.n_max, max_length)),
-    scheduler(longest, is_draft_free),
+    longest(std::min(params.draft.n_max, model ? model->max_length() : common_params_dspark::LENGTH_MAX)),
+    simulated_rates(common_speculative_synth_rates_resolve(&params, longest)),
+    // a fixed length and simulated acceptance are for measuring the model, which lookup must then not stand in for
+    offers_lookup(!model || (is_auto() && simulated_rates.empty())),
+    scheduler(longest, pass_of(model.get())),
+    sequences(n_seq),
     generating(n_seq) {
     std::ifstream file(std::filesystem::u8path(settings.costs_path));
     if (file && !scheduler.costs.read(file)) {
@@ -26,75 +42,164 @@ dspark_rounds::dspark_rounds(const common_params_speculative & params,
     }
 }
 
-void dspark_rounds::end(llama_seq_id seq) {
-    const bool was_generating = generating[seq];
-    generating[seq]           = false;
-    if (was_generating && std::count(generating.begin(), generating.end(), true) == 0) {
+void dspark_rounds::begin(llama_seq_id seq) {
+    generating[seq] = true;
+    sequences[seq]  = {};
+}
+
+void dspark_rounds::end(llama_seq_id seq, llama_pos pos_end) {
+    if (!generating[seq]) {
+        return;
+    }
+    if (model && !model->end(seq, pos_end)) {
+        give_up();
+    }
+    generating[seq] = false;
+    if (std::count(generating.begin(), generating.end(), true) == 0) {
         save_costs();
     }
 }
 
-int dspark_rounds::open(const dspark_requests & requests) {
-    if (is_auto() && !current.proposals.empty()) {
-        scheduler.finish(current.proposals);
+void dspark_rounds::give_up() {
+    LOG_WRN("%s", "the draft failed to run; continuing without the draft\n");
+    model.reset();
+}
+
+// Tells the scheduler of the tokens that the last round gave.
+void dspark_rounds::score(llama_seq_id seq, const common_speculative_draft_params & request) {
+    const llama_tokens & before    = *request.prompt;
+    const llama_pos      scored_to = std::exchange(sequences[seq].scored_to, request.pos0);
+    const int            n_new     = request.pos0 - scored_to;
+    if (scored_to < 0 || n_new < 1 || n_new > std::min<int>(longest, before.size()) + 1) {
+        return scheduler.begin(seq);
+    }
+    for (int back = n_new - 1; back >= 0; --back) {
+        const llama_token token = back > 0 ? before[before.size() - back] : request.id_last;
+        scheduler.score(seq, simulated_rates.empty() ? token : SIMULATED_RIGHT);
+    }
+}
+
+void dspark_rounds::run_model(std::vector<dspark_draft> & drafts, dspark_offers & offers) {
+    const int n_tokens = is_auto() ? longest : std::min(settings.length, longest);
+    const int n_passes = model->is_stepwise() ? n_tokens : std::min(n_tokens, 1);
+
+    for (int pass = 0; pass < n_passes && (!is_auto() || scheduler.wants_pass(offers, pass)); ++pass) {
+        const auto catch_up = [&](const dspark_draft & draft) {
+            return model->catch_up(draft);
+        };
+        if (pass == 0 && !std::all_of(drafts.begin(), drafts.end(), catch_up)) {
+            return give_up();
+        }
+        const int64_t pass_started_us = ggml_time_us();
+        if (!model->extend(drafts, model->is_stepwise() ? pass + 1 : n_tokens)) {
+            return give_up();
+        }
+
+        bool has_grown = false;
+        for (size_t i = 0; i < drafts.size(); ++i) {
+            has_grown |= static_cast<int>(drafts[i].proposal.tokens.size()) > pass;
+            offers[i].proposals[DSPARK_MODEL] = drafts[i].proposal;
+        }
+        if (!has_grown) {
+            return;
+        }
+        scheduler.costs.record_pass(load, seconds_since(pass_started_us));
+    }
+}
+
+int dspark_rounds::choose(dspark_offers & offers) {
+    if (!is_auto()) {
+        for (dspark_offer & offer : offers) {
+            offer.chosen = offers_lookup ? DSPARK_LOOKUP : DSPARK_MODEL;
+        }
+        return std::min(settings.length, longest);
+    }
+    if (simulated_rates.empty()) {
+        return scheduler.choose(offers);
     }
 
-    current       = {};
-    int64_t depth = 0;
-    for (size_t seq = 0; seq < requests.size(); ++seq) {
-        if (requests[seq].drafting) {
-            current.seqs.push_back(seq);
-            depth += requests[seq].pos0;
+    // The server accepts at random, whatever the tokens are, so the scheduler scores tokens that are right as often.
+    dspark_offers simulated = offers;
+    for (dspark_offer & offer : simulated) {
+        for (dspark_proposal & proposal : offer.proposals) {
+            const double luck = std::uniform_real_distribution<>()(simulated_luck);
+            for (size_t i = 0; i < proposal.tokens.size(); ++i) {
+                proposal.tokens[i] = luck < simulated_rates[i] ? SIMULATED_RIGHT : SIMULATED_WRONG;
+            }
         }
     }
-    if (current.seqs.empty()) {
-        return 0;
+    const int chosen_length = scheduler.choose(simulated);
+    for (size_t i = 0; i < offers.size(); ++i) {
+        offers[i].chosen = simulated[i].chosen;
     }
-    current.load = { std::max<int>(current.seqs.size(), std::count(generating.begin(), generating.end(), true)),
-                     static_cast<int>(depth / current.seqs.size()) };
-
-    return is_auto() ? scheduler.plan(current.load) : std::min(settings.length, longest);
+    return chosen_length;
 }
 
-void dspark_rounds::propose(dspark_requests &            requests,
-                            std::vector<dspark_proposal> proposals,
-                            int64_t                      draft_started_us) {
-    scheduler.costs.record_draft(current.load, seconds_since(draft_started_us));
-    current.proposals = std::move(proposals);
-    current.length    = is_auto() ? scheduler.choose(current.proposals) : std::min(settings.length, longest);
+void dspark_rounds::draft(dspark_requests & requests) {
+    std::vector<dspark_draft> drafts;
+    dspark_offers             offers;
+    int64_t                   depth = 0;
+    for (llama_seq_id seq = 0; seq < static_cast<llama_seq_id>(requests.size()); ++seq) {
+        const common_speculative_draft_params & request = requests[seq];
+        if (!request.drafting) {
+            continue;
+        }
+        score(seq, request);
+        drafts.push_back({ seq, &request, {} });
+        depth += request.pos0;
 
-    for (llama_seq_id seq : current.seqs) {
-        llama_tokens & tokens = *requests[seq].result;
-        const int      length = std::min<int>(tokens.size(), current.length);
-        tokens.resize(length < shortest ? 0 : length);
+        dspark_offer & offer = offers.emplace_back();
+        offer.seq            = seq;
+        offer.is_sampled     = request.temp > 0.0f;
+        if (offers_lookup || is_auto()) {
+            // under simulated acceptance the search still takes its time
+            const int       n_tokens = request.n_max < 0 ? longest : std::min(request.n_max, longest);
+            dspark_proposal found    = sequences[seq].lookup.propose(*request.prompt, request.id_last, n_tokens);
+            if (offers_lookup) {
+                offer.proposals[DSPARK_LOOKUP] = std::move(found);
+            }
+        }
     }
+    if (offers.empty()) {
+        return;
+    }
+    load = { std::max<int>(offers.size(), std::count(generating.begin(), generating.end(), true)),
+             static_cast<int>(depth / offers.size()) };
+
+    if (is_auto()) {
+        scheduler.open(load, offers);
+    }
+    if (model) {
+        run_model(drafts, offers);
+    }
+    const int allowed = choose(offers);
+
+    length = 0;
+    for (size_t i = 0; i < offers.size(); ++i) {
+        llama_tokens & result = *drafts[i].request->result;
+        result                = offers[i].proposals[offers[i].chosen].tokens;
+        const int n_tokens    = std::min<int>(result.size(), allowed);
+        result.resize(n_tokens < shortest ? 0 : n_tokens);
+        length = std::max<int>(length, result.size());
+
+        if (model) {
+            const llama_tokens & drafted = drafts[i].proposal.tokens;
+            const auto           parting = std::mismatch(drafted.begin(), drafted.end(), result.begin(), result.end());
+            model->keep(drafts[i], parting.first - drafted.begin());
+        }
+    }
+    started_us = ggml_time_us();
 }
 
-void dspark_rounds::end_step(const common_batch & ran) {
+void dspark_rounds::process(const common_batch & ran) {
     // a step that also held a prompt, or drafts of several lengths, has no entry in the costs
-    if (current.started_us != 0 && ran.size() == current.load.n_requests * (current.length + 1)) {
-        scheduler.costs.record_step(current.load, current.length, seconds_since(current.started_us));
+    if (started_us != 0 && ran.size() == load.n_requests * (length + 1)) {
+        scheduler.costs.record_step(load, length, seconds_since(started_us));
     }
-    current.started_us = 0;
-}
+    started_us = 0;
 
-dspark_proposal * dspark_rounds::proposal_of(llama_seq_id seq) {
-    const size_t index = std::find(current.seqs.begin(), current.seqs.end(), seq) - current.seqs.begin();
-    return index < current.proposals.size() ? &current.proposals[index] : nullptr;
-}
-
-void dspark_rounds::accept(llama_seq_id seq, int n_accepted) {
-    if (dspark_proposal * proposal = proposal_of(seq)) {
-        proposal->n_verified = std::min<int>(proposal->evidence.size(), current.length);
-        proposal->n_accepted = std::min(n_accepted, proposal->n_verified);
-    }
-}
-
-void dspark_rounds::score_first(llama_seq_id seq, bool was_right) {
-    dspark_proposal * proposal = proposal_of(seq);
-    if (proposal && proposal->n_verified == 0 && !proposal->evidence.empty()) {
-        proposal->n_verified = 1;
-        proposal->n_accepted = was_right;
+    if (model && ran.size() > 0 && !model->process(ran, generating)) {
+        give_up();
     }
 }
 

@@ -5,121 +5,238 @@
 
 namespace {
 
-constexpr double  PROBE_SHARE   = 0.012;  // of the time, that probes may waste while drafting does not pay
-constexpr int     MAX_REST      = 400;
-constexpr double  RECENT        = 0.15;   // the weight of the latest round
-constexpr double  PROBE_WEIGHT  = 0.4;    // probes are rare, so each counts for more
-constexpr double  RARELY_USED   = 0.15;
-constexpr int     EXPLORE_EVERY = 16;
-constexpr int64_t STALE         = 256;  // steps after which a cost is measured again
+constexpr double OPTIMISM       = 0.5;    // standard deviations off each cost
+constexpr double JUMP_PER_TOKEN = 0.004;  // the chance that the text changes in kind
+constexpr double JUMP_PER_REPLY = 0.15;
+constexpr double PROBE_SHARE    = 0.01;   // of the time, that probes may waste while drafting does not pay
+constexpr int    MAX_REST       = 18;     // tokens; two probes and their scores then fit in 48
+constexpr double GOOD_MATCH     = 1.0;    // tokens gained by lookup, above which a probe waits
+constexpr size_t RECENT_DRAFTS  = 8;
+constexpr size_t RECENT_TOKENS  = 24;
 
-void follow(double & mean, double value, double weight) {
-    mean += weight * (value - mean);
+// Two sources seldom make the same mistake.
+void note_agreement(dspark_offer & offer) {
+    dspark_proposal & model  = offer.proposals[DSPARK_MODEL];
+    dspark_proposal & lookup = offer.proposals[DSPARK_LOOKUP];
+    for (size_t i = 0; i < std::min(model.tokens.size(), lookup.tokens.size()); ++i) {
+        if (model.tokens[i] != lookup.tokens[i]) {
+            model.evidence[i].agreement  = lookup.evidence[i].confidence > 0.0f ? -1.0f : 0.0f;
+            lookup.evidence[i].agreement = model.evidence[i].confidence > 0.0f ? -1.0f : 0.0f;
+            return;
+        }
+        model.evidence[i].agreement = lookup.evidence[i].agreement = 1.0f;
+    }
 }
 
 }  // namespace
 
-dspark_scheduler::dspark_scheduler(int max_length, bool is_draft_free) :
+dspark_scheduler::dspark_scheduler(int max_length, dspark_pass pass) :
     max_length(std::min(max_length, DSPARK_MAX_LENGTH)),
-    is_draft_free(is_draft_free) {}
+    pass(pass) {}
 
-int dspark_scheduler::plan(dspark_load now) {
-    load       = now;
-    record & r = records[load.n_requests];
-    r.use.resize(max_length, 1.0);
-
-    if (r.rest > 0) {
-        r.rest--;
-        return 0;
+void dspark_scheduler::begin(int seq) {
+    for (track & t : sequences[seq].tracks) {
+        t.ease.blur(JUMP_PER_REPLY);
+        t.is_open = false;
     }
-    // every other cost is relative to the plain step
-    if (costs.age(load, 0) > STALE) {
-        return 0;
-    }
-    // each drafted token has a cost, so draft just one more than tends to be verified
-    const int n_used = std::count_if(r.use.begin(), r.use.end(), [](double use) { return use > RARELY_USED; });
-    return is_draft_free ? max_length : std::min(n_used + 1, max_length);
 }
 
-// By verified length, from 0.
-std::vector<double> dspark_scheduler::expected_tokens(const std::vector<dspark_proposal> & proposals) const {
-    std::vector<double> tokens = { 1.0 };
-    std::vector<double> alive(proposals.size(), 1.0);
-    for (size_t position = 0;; ++position) {
-        double sum = -1.0;
-        for (size_t i = 0; i < proposals.size(); ++i) {
-            if (position < proposals[i].evidence.size()) {
-                alive[i] *= acceptance[proposals[i].is_sampled].chance(position, proposals[i].evidence[position]);
-                sum = std::max(sum, 0.0) + alive[i];
+void dspark_scheduler::score(int seq, int32_t token) {
+    sequence & s = sequences[seq];
+    s.n_rested   = std::min(s.n_rested + 1, MAX_REST);
+    for (int origin = 0; origin < DSPARK_N_ORIGINS; ++origin) {
+        track & t = s.tracks[origin];
+        t.ease.blur(JUMP_PER_TOKEN);
+        if (!t.is_open) {
+            continue;
+        }
+        dspark_calibration &  calibration = calibrations[origin][t.is_sampled];
+        const dspark_evidence evidence    = t.latest.evidence[t.n_right];
+        const bool            was_right   = t.latest.tokens[t.n_right] == token;
+        const double          chance      = t.ease.observe(calibration.logit(t.n_right, evidence), was_right);
+        calibration.observe(t.n_right, evidence, chance, was_right);
+
+        t.n_right += was_right;
+        t.is_open = was_right && t.n_right < t.latest.tokens.size();
+    }
+}
+
+std::vector<double> dspark_scheduler::logits_of(const dspark_offer & offer, dspark_origin origin) const {
+    std::vector<double> logits;
+    for (const dspark_evidence & evidence : offer.proposals[origin].evidence) {
+        logits.push_back(calibrations[origin][offer.is_sampled].logit(logits.size(), evidence));
+    }
+    return logits;
+}
+
+dspark_scheduler::curves dspark_scheduler::expected(const dspark_offers & offers, dspark_origin origin) const {
+    curves tokens;
+    for (const dspark_offer & offer : offers) {
+        tokens.push_back(sequences.at(offer.seq).tracks[origin].ease.expected(logits_of(offer, origin)));
+    }
+    return tokens;
+}
+
+// How the model's drafts might turn out: the next pass is like a recent one, and any after it are typical. None if the
+// model is yet to run.
+std::vector<dspark_scheduler::curves> dspark_scheduler::imagine_drafts(const dspark_offers & offers) const {
+    size_t n_drafts = 0;
+    for (const dspark_offer & offer : offers) {
+        if (recent_passes[offer.is_sampled].empty()) {
+            return {};
+        }
+        n_drafts = std::max(n_drafts, recent_passes[offer.is_sampled].size());
+    }
+
+    std::vector<curves> drafts(n_drafts);
+    for (size_t i = 0; i < offers.size(); ++i) {
+        const auto &               recent      = recent_passes[offers[i].is_sampled];
+        const dspark_calibration & calibration = calibrations[DSPARK_MODEL][offers[i].is_sampled];
+        const dspark_ease &        ease        = sequences.at(offers[i].seq).tracks[DSPARK_MODEL].ease;
+        const std::vector<double>  drafted     = logits_of(offers[i], DSPARK_MODEL);
+
+        std::vector<double> firsts;
+        for (const auto & evidence : recent) {
+            firsts.push_back(calibration.logit(drafted.size(), evidence.front()));
+        }
+        const double typical = ease.typical(firsts);
+
+        for (size_t draft = 0; draft < n_drafts; ++draft) {
+            std::vector<double> logits = drafted;
+            for (const dspark_evidence & evidence : recent[(draft + i) % recent.size()]) {
+                logits.push_back(calibration.logit(logits.size(), evidence));
             }
+            if (pass == dspark_pass::ONE_TOKEN) {
+                logits.resize(max_length, typical);
+            }
+            drafts[draft].push_back(ease.expected(logits));
         }
-        if (sum < 0.0) {
-            return tokens;
-        }
-        tokens.push_back(tokens.back() + sum / load.n_requests);
     }
+    return drafts;
 }
 
-// Time is worth the tokens that later rounds would make of it, at `speed`.
-int dspark_scheduler::best_length(const std::vector<double> & tokens, double speed, int shortest) const {
-    const auto worth = [&](int length) {
-        return tokens[length] - speed * costs.step(load, length);
-    };
-
-    int best = std::min<int>(shortest, tokens.size() - 1);
-    for (int length = best + 1; length < static_cast<int>(tokens.size()); ++length) {
-        best = worth(length) > worth(best) ? length : best;
+// Each request takes the better of its two proposals.
+dspark_scheduler::outcome dspark_scheduler::best_round(const curves & model,
+                                                       int            n_drafted,
+                                                       const curves & lookup) const {
+    outcome best;
+    double  shorter = 0.0;
+    for (int length = 1; length <= max_length; ++length) {
+        double accepted = 0.0;
+        for (size_t i = 0; i < model.size(); ++i) {
+            accepted += std::max(model[i][std::min(length, n_drafted)], lookup[i][length]);
+        }
+        const outcome round = { length, 1.0 + accepted / load.n_requests, prices.step[length] };
+        if (accepted > shorter && worth(round) > worth(best)) {
+            best = round;
+        }
+        shorter = accepted;
     }
     return best;
 }
 
-int dspark_scheduler::choose(const std::vector<dspark_proposal> & proposals) {
-    record &   r      = records[load.n_requests];
-    const auto tokens = expected_tokens(proposals);
+// The mean round if the model runs once more, with the time of the passes that are still to come.
+dspark_scheduler::outcome dspark_scheduler::outlook(const std::vector<curves> & drafts,
+                                                    const curves &              lookup,
+                                                    int                         n_passes_done) const {
+    const bool is_stepwise = pass == dspark_pass::ONE_TOKEN;
 
-    // a probe that verified nothing would learn nothing
-    const int best = best_length(tokens, std::max(1.0, r.tokens / r.time), r.is_probe ? 1 : 0);
-
-    // a cost that was measured too high would otherwise rule its length out for good
-    if (++r.n_drafted % EXPLORE_EVERY == 0) {
-        for (int length : { best + 1, best - 1 }) {
-            if (length > 0 && length < static_cast<int>(tokens.size()) && costs.age(load, length) > EXPLORE_EVERY * 2) {
-                return length;
-            }
+    outcome mean = { 0, 0.0, 0.0 };
+    for (const curves & draft : drafts) {
+        outcome best;
+        for (int n_more = 1; n_more <= (is_stepwise ? max_length - n_passes_done : 1); ++n_more) {
+            outcome round = best_round(draft, is_stepwise ? n_passes_done + n_more : max_length, lookup);
+            round.time += n_more * prices.pass;
+            best = n_more == 1 || worth(round) > worth(best) ? round : best;
         }
+        mean.tokens += best.tokens / drafts.size();
+        mean.time += best.time / drafts.size();
     }
-    return best;
+    return mean;
 }
 
-void dspark_scheduler::finish(const std::vector<dspark_proposal> & proposals) {
-    for (const dspark_proposal & p : proposals) {
-        for (int position = 0; position < std::min(p.n_accepted + 1, p.n_verified); ++position) {
-            acceptance[p.is_sampled].observe(position, p.evidence[position], position < p.n_accepted);
+void dspark_scheduler::open(dspark_load now, const dspark_offers & offers) {
+    for (const dspark_offer & offer : offers) {
+        sequences.try_emplace(offer.seq);
+    }
+    load         = now;
+    prices       = costs.prices(load, OPTIMISM);
+    speed        = 1.0;
+    fresh_drafts = imagine_drafts(offers);
+
+    // The best lengths depend on the speed, and the speed on them (Dinkelbach's method). Lookup is left out, as time
+    // that is saved now cannot be spent on more matches.
+    for (int i = 0; i < 3 && !fresh_drafts.empty(); ++i) {
+        const outcome mean = outlook(fresh_drafts, curves(offers.size()), 0);
+        speed              = std::max(1.0, mean.tokens / mean.time);
+    }
+}
+
+// A probe is a draft that is made to be scored. Each token that it gets right halves the rest after it.
+bool dspark_scheduler::is_probe_due(const dspark_offers & offers) const {
+    const double rest    = std::min<double>(MAX_REST, prices.pass / PROBE_SHARE);
+    size_t       n_ready = 0;
+    for (const dspark_offer & offer : offers) {
+        const sequence & s = sequences.at(offer.seq);
+        const track &    t = s.tracks[DSPARK_MODEL];
+        n_ready += !t.is_open && (s.n_rested >= rest / (1 << t.n_right) || t.n_right == t.latest.tokens.size());
+    }
+    return 2 * n_ready > offers.size();
+}
+
+bool dspark_scheduler::wants_pass(dspark_offers & offers, int n_passes_done) {
+    const int most_passes = pass == dspark_pass::ONE_TOKEN ? max_length : pass == dspark_pass::WHOLE_DRAFT;
+    if (n_passes_done >= most_passes || max_length == 0) {
+        return false;
+    }
+    std::for_each(offers.begin(), offers.end(), note_agreement);
+
+    const std::vector<curves> drafts = n_passes_done == 0 ? fresh_drafts : imagine_drafts(offers);
+    if (drafts.empty()) {
+        return n_passes_done == 0;
+    }
+    const curves lookup   = expected(offers, DSPARK_LOOKUP);
+    const double stopping = worth(best_round(expected(offers, DSPARK_MODEL), max_length, lookup));
+    if (worth(outlook(drafts, lookup, n_passes_done)) > stopping) {
+        return true;
+    }
+    return n_passes_done == 0 && stopping < worth({}) + GOOD_MATCH && is_probe_due(offers);
+}
+
+int dspark_scheduler::choose(dspark_offers & offers) {
+    std::for_each(offers.begin(), offers.end(), note_agreement);
+    const curves model  = expected(offers, DSPARK_MODEL);
+    const curves lookup = expected(offers, DSPARK_LOOKUP);
+    const int    length = best_round(model, max_length, lookup).length;
+
+    for (size_t i = 0; i < offers.size(); ++i) {
+        dspark_offer & offer = offers[i];
+        sequence &     s     = sequences[offer.seq];
+        offer.chosen         = lookup[i][length] > model[i][length] ? DSPARK_LOOKUP : DSPARK_MODEL;
+
+        for (int origin = 0; origin < DSPARK_N_ORIGINS; ++origin) {
+            if (!offer.proposals[origin].tokens.empty()) {
+                track & t = s.tracks[origin];
+                t         = { t.ease, offer.proposals[origin], 0, true, offer.is_sampled };
+            }
+        }
+
+        const std::vector<dspark_evidence> & drafted = offer.proposals[DSPARK_MODEL].evidence;
+        if (drafted.empty()) {
+            continue;
+        }
+        s.n_rested    = 0;
+        auto & recent = recent_passes[offer.is_sampled];
+        if (pass == dspark_pass::ONE_TOKEN) {
+            for (const dspark_evidence & evidence : drafted) {
+                recent.push_back({ evidence });
+            }
+        } else {
+            recent.push_back(drafted);
+        }
+        while (recent.size() > (pass == dspark_pass::ONE_TOKEN ? RECENT_TOKENS : RECENT_DRAFTS)) {
+            recent.pop_front();
         }
     }
-
-    // judged by what such a round is now expected to give, which is steadier than what this one gave
-    record &   r      = records[load.n_requests];
-    const auto tokens = expected_tokens(proposals);
-    const auto time   = [&](int length) {
-        return costs.step(load, length) + costs.draft(load);
-    };
-    const int    length = best_length(tokens, std::max(1.0, r.tokens / r.time), 0);
-    const int    timid  = best_length(tokens, 1.0, 0);
-    const double weight = std::max(r.is_probe ? PROBE_WEIGHT : RECENT, 1.0 / (r.n_drafted + 1));
-
-    follow(r.tokens, tokens[length], weight);
-    follow(r.time, time(length), weight);
-    follow(r.gain, tokens[timid] - time(timid), weight);
-    for (int position = 0; position < static_cast<int>(r.use.size()); ++position) {
-        // a draft that was used to its end may have been cut too short
-        follow(r.use[position], position < length + (length + 1 == static_cast<int>(tokens.size())), weight);
-    }
-
-    r.is_probe = r.gain < 0.0 && !is_draft_free;
-    if (r.is_probe) {
-        const int    probed = best_length(tokens, 1.0, 1);
-        const double loss   = -r.gain + (tokens[timid] - time(timid)) - (tokens[probed] - time(probed));
-        r.rest              = std::min<double>(MAX_REST, std::ceil(loss / PROBE_SHARE));
-    }
+    return length;
 }

@@ -1,58 +1,96 @@
-// Decides, from numbers alone, whether to draft in a round and how many of the drafted tokens to verify.
+// Decides, from numbers alone, whether to run the draft model in a round, whose tokens to verify, and how many.
 //
-// A round is plan(), then choose() if it drafts, then finish(). All requests get the same length, which keeps their
-// attention apart and the costs comparable.
+// A round is open(), a pass of the model for as long as wants_pass(), and choose(). Every generated token then goes to
+// score(). All requests get the same length, which keeps their attention apart and the costs comparable.
 #pragma once
 
 #include "dspark-acceptance.h"
 #include "dspark-costs.h"
 
+#include <deque>
 #include <map>
 #include <vector>
 
-// One request's draft.
-struct dspark_proposal {
-    std::vector<dspark_evidence> evidence;        // per drafted token
-    bool                         is_sampled = false;
-    int                          n_verified = 0;  // these two are for finish()
-    int                          n_accepted = 0;
+enum dspark_origin { DSPARK_MODEL, DSPARK_LOOKUP, DSPARK_N_ORIGINS };
+
+// What one pass of the draft model gives.
+enum class dspark_pass { NO_MODEL, WHOLE_DRAFT, ONE_TOKEN };
+
+// What one request could verify in this round.
+struct dspark_offer {
+    int             seq        = 0;
+    bool            is_sampled = false;
+    dspark_proposal proposals[DSPARK_N_ORIGINS];
+    dspark_origin   chosen = DSPARK_MODEL;  // set by choose()
 };
+
+using dspark_offers = std::vector<dspark_offer>;
 
 class dspark_scheduler {
   public:
-    // A draft that is free is always made in full, and only its verification is decided.
-    explicit dspark_scheduler(int max_length, bool is_draft_free = false);
+    dspark_scheduler(int max_length, dspark_pass pass);
 
-    // How many tokens to draft; 0 for a plain step.
-    int plan(dspark_load load);
+    // A new reply starts, or the text no longer follows on from the last round.
+    void begin(int seq);
 
-    // How many of them to verify.
-    int choose(const std::vector<dspark_proposal> & proposals);
+    // The offers hold what lookup found.
+    void open(dspark_load load, const dspark_offers & offers);
 
-    // Learns from a round that drafted. Its times go to `costs` first.
-    void finish(const std::vector<dspark_proposal> & proposals);
+    bool wants_pass(dspark_offers & offers, int n_passes_done);
+
+    // Returns how many tokens to verify; 0 for a plain step.
+    int choose(dspark_offers & offers);
+
+    // The target's choice does not depend on what was drafted, so it shows whether a proposal was right whether or not
+    // that was verified.
+    void score(int seq, int32_t token);
 
     dspark_costs costs;
 
   private:
-    // How drafting has gone of late, for one number of requests. Tokens are per request, and time is in plain steps.
-    struct record {
-        double gain      = 1.0;  // tokens per round beyond what plain steps give in the same time
-        double tokens    = 1.0;
-        double time      = 1.0;
-        int    rest      = 0;  // plain steps until the next probe
-        bool   is_probe  = false;
-        int    n_drafted = 0;
-
-        std::vector<double> use;  // per position, how often it was verified
+    // One origin's record in one reply.
+    struct track {
+        dspark_ease     ease;
+        dspark_proposal latest;
+        size_t          n_right    = 0;      // of its tokens, so far
+        bool            is_open    = false;  // more of them can be scored
+        bool            is_sampled = false;
     };
 
-    std::vector<double> expected_tokens(const std::vector<dspark_proposal> & proposals) const;
-    int                 best_length(const std::vector<double> & tokens, double speed, int shortest) const;
+    struct sequence {
+        track tracks[DSPARK_N_ORIGINS];
+        int   n_rested = 0;  // tokens since the model last ran
+    };
 
-    int                   max_length;
-    bool                  is_draft_free;
-    dspark_load           load = { 1, 0 };
-    std::map<int, record> records;
-    dspark_acceptance     acceptance[2];  // greedy, sampled
+    // Tokens are per request, and time is in plain steps.
+    struct outcome {
+        int    length = 0;
+        double tokens = 1.0;
+        double time   = 1.0;
+    };
+
+    using curves = std::vector<dspark_by_length>;  // per offer, the tokens expected to be accepted
+
+    std::vector<double> logits_of(const dspark_offer & offer, dspark_origin origin) const;
+    curves              expected(const dspark_offers & offers, dspark_origin origin) const;
+    std::vector<curves> imagine_drafts(const dspark_offers & offers) const;
+
+    double worth(const outcome & o) const { return o.tokens - speed * o.time; }
+
+    outcome best_round(const curves & model, int n_drafted, const curves & lookup) const;
+    outcome outlook(const std::vector<curves> & drafts, const curves & lookup, int n_passes_done) const;
+    bool    is_probe_due(const dspark_offers & offers) const;
+
+    int         max_length;
+    dspark_pass pass;
+
+    std::map<int, sequence>                  sequences;
+    dspark_calibration                       calibrations[DSPARK_N_ORIGINS][2];  // greedy, sampled
+    std::deque<std::vector<dspark_evidence>> recent_passes[2];
+
+    // of this round
+    dspark_load         load   = { 1, 0 };
+    dspark_prices       prices = {};
+    double              speed  = 1.0;  // the tokens that later rounds would make of a plain step's time
+    std::vector<curves> fresh_drafts;
 };

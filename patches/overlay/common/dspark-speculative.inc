@@ -1,31 +1,40 @@
-// Our sources of drafts as llama.cpp's speculative implementations. Included by speculative.cpp, which keeps their base.
-template <typename Source, common_speculative_type TYPE>
+// Our rounds as llama.cpp's speculative implementations. Included by speculative.cpp, which keeps their base.
+template <typename Model, common_speculative_type TYPE>
 struct common_speculative_impl_scheduled final : public common_speculative_impl {
-    Source source;
+    dspark_rounds rounds;
+
+    static std::unique_ptr<dspark_source> make_model([[maybe_unused]] const common_params_speculative & params,
+                                                     [[maybe_unused]] uint32_t                          n_seq) {
+        if constexpr (std::is_void_v<Model>) {
+            return nullptr;
+        } else {
+            return std::make_unique<Model>(params, n_seq);
+        }
+    }
 
     common_speculative_impl_scheduled(const common_params_speculative & params, uint32_t n_seq) :
         common_speculative_impl(TYPE, n_seq, 0),
-        source(params, n_seq) {
-        n_max = source.rounds.max_length();
+        rounds(params, n_seq, make_model(params, n_seq)) {
+        n_max = rounds.max_length();
     }
 
-    void begin(llama_seq_id seq_id, const llama_tokens &) override { source.rounds.begin(seq_id); }
+    void begin(llama_seq_id seq_id, const llama_tokens &) override { rounds.begin(seq_id); }
 
-    void end(llama_seq_id seq_id, llama_pos pos_end) override { source.end(seq_id, pos_end); }
+    void end(llama_seq_id seq_id, llama_pos pos_end) override { rounds.end(seq_id, pos_end); }
 
     bool process(const common_batch & batch) override {
-        source.process(batch);
+        rounds.process(batch);
         return true;
     }
 
-    void draft(common_speculative_draft_params_vec & dparams) override { source.draft(dparams); }
+    void draft(common_speculative_draft_params_vec & dparams) override { rounds.draft(dparams); }
 
-    void accept(llama_seq_id seq_id, uint16_t n_accepted, bool is_other) override {
-        if (!is_other) {
-            source.rounds.accept(seq_id, n_accepted);
-        }
-    }
+    // the next round's text shows what was accepted, and more
+    void accept(llama_seq_id, uint16_t, bool) override {}
 };
 
-using common_speculative_impl_dspark = common_speculative_impl_scheduled<dspark_drafter, COMMON_SPECULATIVE_TYPE_DRAFT_DSPARK>;
-using common_speculative_impl_lookup = common_speculative_impl_scheduled<dspark_lookup, COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE>;
+using common_speculative_impl_dspark =
+    common_speculative_impl_scheduled<dspark_drafter, COMMON_SPECULATIVE_TYPE_DRAFT_DSPARK>;
+using common_speculative_impl_small_model =
+    common_speculative_impl_scheduled<dspark_small_model, COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE>;
+using common_speculative_impl_lookup = common_speculative_impl_scheduled<void, COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE>;
