@@ -11,6 +11,7 @@ from dspark.convert.architectures import architecture_of
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
+from dspark.convert.sketch import HeadSketch
 from dspark.convert.target import output_head
 from dspark.convert.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
@@ -122,6 +123,9 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
     if target.head and (head or file_type == "w4"):
         choices = (BY_NAME[head],) if head else (W4, Q4_0)
         plan.add("output.weight", target.head, first_fitting(size.width, *choices))
+    # A CPU reads a sketch of it instead. Stock llama.cpp would refuse those tensors, so other types go without.
+    if target.head and file_type == "w4" and HeadSketch.suits(size.vocabulary, size.width):
+        plan.tensors += HeadSketch(target.head).tensors()
     return plan
 
 

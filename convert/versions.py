@@ -3,7 +3,7 @@
 VERSION_KEY = "dspark.converter_version"
 """A file without it has version 1."""
 TARGET_VERSION = 2
-DRAFT_VERSION = 1
+DRAFT_VERSION = 2
 
 
 def converter_version(is_draft: bool) -> int:

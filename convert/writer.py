@@ -19,7 +19,7 @@ from dspark.convert.versions import VERSION_KEY, converter_version
 from dspark.convert.weights import Weights
 from dspark.runtime.files import require_space, whole_file
 from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE, vocabulary_sha256
-from dspark.runtime.modelfile.header import FORMAT_VERSION
+from dspark.runtime.modelfile.header import FORMAT_VERSION, SKETCH, SKETCH_FORMAT_VERSION
 from dspark.runtime.progress import Reporter
 
 CHUNK_VALUES = 1 << 20
@@ -75,6 +75,10 @@ class _Writer(gguf.GGUFWriter):
         return val if isinstance(val, StoredField) else super()._pack_val(val, vtype, add_vtype, sub_type)
 
 
+def format_version(tensors: list[PlannedTensor]) -> int:
+    return SKETCH_FORMAT_VERSION if any(tensor.name == SKETCH for tensor in tensors) else FORMAT_VERSION
+
+
 def require_room(output: Path, n_bytes: int) -> None:
     require_space(output.parent, n_bytes, f"Writing {output.name}", "write it to another disk")
 
@@ -87,7 +91,7 @@ def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) 
         "general.name": name,
         "general.file_type": FILE_TYPES[plan.file_type],
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        "dspark.format_version": FORMAT_VERSION,
+        "dspark.format_version": format_version(plan.tensors),
         VERSION_KEY: converter_version(plan.architecture == DRAFT_ARCHITECTURE),
         "dspark.type": plan.file_type,
         "dspark.source": source,

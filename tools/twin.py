@@ -12,6 +12,7 @@ from typing import Any
 import gguf
 import numpy as np
 
+from dspark.convert import sketch
 from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
@@ -53,6 +54,17 @@ class RandomWeights(Weights):
         blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
         blocks[..., -2:] = np.array([2**-16], "<f2").view(np.uint8)
         return blocks.reshape(DISTINCT_ROWS, -1)
+
+
+class RandomSketch(sketch.HeadSketch):
+    """Fitted to a head that repeats its rows, a sketch would be full of ties."""
+
+    def basis(self) -> Floats:
+        return RandomWeights("basis", (1 + sketch.N_DIRECTIONS, self.head.shape[1])).values(slice(0, DISTINCT_ROWS))
+
+    def blocks(self, first: int, end: int) -> Bytes:
+        shape = ((end - first) * sketch.BLOCK_TOKENS, sketch.N_DIRECTIONS + self.head.shape[1] // sketch.GROUP)
+        return sketch.pack(np.random.default_rng(first).integers(0, 16, shape, np.uint8), np.ones(shape[0], np.float32))
 
 
 def _tokenizer(size: Dimensions) -> dict[str, Any]:
@@ -97,6 +109,8 @@ def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARG
         shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(draft_size, True)
         shapes |= {} if is_stock else {"output": table}
         tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
+        if not is_stock and sketch.HeadSketch.suits(*table):
+            tensors += RandomSketch(RandomWeights("output", table)).tensors()
         fields = draft_size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
         fields |= _tokenizer(size) | {"tokenizer.ggml.mask_token_id": MASK % vocabulary}
         write_gguf(draft, "dflash", fields, tensors, f"Writing {draft.name}", REPORTER)

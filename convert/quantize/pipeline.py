@@ -19,13 +19,13 @@ from dspark.convert.quantize.recipe import NEED_IMPORTANCE, Recipe, built_in_tex
 from dspark.convert.quantize.w4 import count_fallbacks, plan_w4
 from dspark.convert.stored import StoredModel
 from dspark.convert.weights import Weights
-from dspark.convert.writer import FILE_TYPES, PlannedTensor, require_room, write_gguf
+from dspark.convert.writer import FILE_TYPES, PlannedTensor, format_version, require_room, write_gguf
 from dspark.runtime.engine.build import IMATRIX, QUANTIZE, build
 from dspark.runtime.engine.programs import measure_importance, quantized_size, run_quantizer
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import write_error
 from dspark.runtime.modelfile.draft_match import check_draft_matches, traits_of
-from dspark.runtime.modelfile.header import FORMAT_VERSION
+from dspark.runtime.modelfile.header import SKETCH_TENSORS
 from dspark.runtime.progress import SILENT, Reporter
 
 TWICE = "Quantizing twice adds the errors of both; start from the 16-bit model if you can."
@@ -151,6 +151,7 @@ class _Job:
         run_quantizer(engine, model.path, self.work / "quantized.gguf", file_type, options, self.title, self.reporter)
         result = StoredModel(self.work / "quantized.gguf")
         tensors = [PlannedTensor(name, weights, weights.encoding) for name, weights in result.weights.items()]
+        tensors = [tensor for tensor in tensors if tensor.name not in SKETCH_TENSORS]  # stock would refuse them
         self._write(model, result.header.fields["general.file_type"], tensors, f"Writing {self.output.name}")
 
     def _text(self, model: StoredModel) -> tuple[str, str] | None:
@@ -176,7 +177,7 @@ class _Job:
         changes: dict[str, Any] = {
             "general.file_type": type_id,
             "general.quantization_version": gguf.GGML_QUANT_VERSION,
-            "dspark.format_version": FORMAT_VERSION,
+            "dspark.format_version": format_version(tensors),
             "dspark.type": self.recipe.file_type,
             "dspark.source": model.header.fields.get("dspark.source", self.source),
         }

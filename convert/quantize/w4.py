@@ -8,9 +8,11 @@ from dspark.convert.encodings import F32, Q4_0, Q5_0, Q8_0, W4, W6, Encoding, fi
 from dspark.convert.quantize.balance import Balance
 from dspark.convert.quantize.importance import EMBEDDING, HEAD, Importance, Inputs
 from dspark.convert.quantize.search import search
+from dspark.convert.sketch import HeadSketch
 from dspark.convert.stored import StoredModel, StoredWeights
 from dspark.convert.weights import Weights
 from dspark.convert.writer import PlannedTensor
+from dspark.runtime.modelfile.header import SKETCH
 
 PRODUCTS = re.compile(
     r"(fc|blk\.\d+\.(attn_(q|k|v|qkv|output|gate|q_a|q_b|kv_a_mqa)|ffn_(gate|up|gate_up|down)(_exps|_shexp)?"
@@ -57,6 +59,9 @@ def plan_w4(
     if target_head and HEAD not in model.weights:
         head = SearchedWeights(target_head, HEAD, {}, Balance())
         tensors.append(PlannedTensor(HEAD, head, first_fitting(head.shape[-1], W4, Q4_0)))
+    sketched = target_head or model.weights.get(HEAD)
+    if model.is_draft and sketched and SKETCH not in model.weights and HeadSketch.suits(*sketched.shape):
+        tensors += HeadSketch(sketched).tensors()
     return tensors
 
 

@@ -13,6 +13,9 @@ from dspark.runtime.errors import DsparkError
 
 FORMAT_VERSION = 1
 """Of the files that we write: their types, layouts and `dspark.*` keys."""
+SKETCH_FORMAT_VERSION = 2
+"""Of a draft with a sketch of its head. Other files stay at version 1, so that earlier releases read them."""
+SKETCH, SKETCH_BASIS = SKETCH_TENSORS = "output.sketch", "output.sketch_basis"
 W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -82,9 +85,10 @@ def read_header(path: Path, brief: bool = False) -> Header:
         raise DsparkError(f"{path} is cut short or damaged.", "Download or convert it again.") from error
 
     version = header.fields.get("dspark.format_version", 0)
-    if version > FORMAT_VERSION:
+    if version > SKETCH_FORMAT_VERSION:
         raise DsparkError(
-            f"{path} has format version {version}, and this dspark reads up to {FORMAT_VERSION}.", "Upgrade dspark."
+            f"{path} has format version {version}, and this dspark reads up to {SKETCH_FORMAT_VERSION}.",
+            "Upgrade dspark.",
         )
     return header
 

@@ -4,27 +4,41 @@ import json
 
 import numpy as np
 import pytest
+from draft_log import DRAFTED, PROMPT
 from harness import ROOT, refusal
 
 from dspark.runtime import paths
-from dspark.runtime.modelfile.header import FORMAT_VERSION, read_header
+from dspark.runtime.modelfile.header import SKETCH_FORMAT_VERSION, read_header
 from dspark.runtime.models import hub
 
 FORMATS = ROOT / "tests/formats"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, SKETCH_FORMAT_VERSION + 1))
 def test_released_gguf_files_still_run(serve, version):
-    target, draft = FORMATS / f"target-v{version}.gguf", FORMATS / f"draft-v{version}.gguf"
-    assert read_header(target).fields["dspark.format_version"] == version
+    target, draft = FORMATS / "target-v1.gguf", FORMATS / f"draft-v{version}.gguf"
+    assert read_header(draft).fields["dspark.format_version"] == version
     # From transformers, on the weights that the file holds.
-    expected = json.loads((FORMATS / f"target-v{version}.json").read_text())
+    expected = json.loads((FORMATS / "target-v1.json").read_text())
     with serve(target, draft, draft_length="2") as server:
         actual = server.log_probabilities(expected["prompt"], len(expected["log_probabilities"]))
         assert (
             server.complete(expected["prompt"], 40, temperature=2, ignore_eos=True)["timings"]["draft_n_accepted"] > 0
         )
     np.testing.assert_allclose(actual, expected["log_probabilities"], atol=0.06)
+
+
+def test_a_released_sketch_still_finds_the_heads_best_tokens(serve):
+    def drafted(candidates):
+        files = FORMATS / "target-v1.gguf", FORMATS / "draft-v2.gguf"
+        with serve(*files, "--verbose", "--draft-candidates", candidates, draft_length="1", threads=1) as server:
+            server.complete(PROMPT, 60, temperature=0, ignore_eos=True)
+            assert ("head's sketch" in server.log) == (candidates > 0)
+            return {(position, token) for position, token, *_ in DRAFTED.findall(server.log)}
+
+    # A sketch that is misread would list the best token one time in eight.
+    whole = drafted(0)
+    assert len(drafted(40) & whole) > 0.4 * len(whole) > 15
 
 
 def test_a_file_from_a_later_release_is_refused(tmp_path):

@@ -96,3 +96,34 @@ def test_top_p_keeps_the_same_tokens_as_a_full_sort(serve, demo):
             kept = [entry["prob"] for entry in reply["completion_probabilities"][0]["top_probs"]]
             assert len(kept) == pytest.approx(np.searchsorted(np.cumsum(chances) / chances.sum(), top_p) + 1, rel=0.002)
             np.testing.assert_allclose(kept, chances[: len(kept)] / chances[: len(kept)].sum(), rtol=1e-4)
+
+
+SHORTLISTED = {
+    "the vendor's sampling": {"temperature": 1},
+    "a wide top-p": {"temperature": 2, "top_p": 0.995},
+    "greedy": {},
+    "top-k": {"temperature": 1.5, "top_k": 40},
+    "min-p alone": {"temperature": 1.5, "top_p": 1, "min_p": 0.001},
+    "the best tokens banned": {"temperature": 1, "logit_bias": [[" the", False], [",", False], [" a", -6]]},
+    "a rare token raised": {"temperature": 1, "logit_bias": [[40000, 17]]},
+    "a bias given twice": {"temperature": 1, "logit_bias": [[40000, 9], [40000, 9]]},
+    "a grammar's second draw": {"temperature": 1, "grammar": "root ::= [a-m ]{200}"},
+}
+
+
+@pytest.fixture(scope="module")
+def real_server(serve, demo):
+    with serve(demo.target) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", SHORTLISTED)
+def test_sampling_from_the_leading_tokens_equals_sampling_from_all(real_server, name):
+    """Any penalty makes the samplers take the whole vocabulary, and this one is too small to change a logit."""
+    fields = SHORTLISTED[name] | {"n_probs": 5, "post_sampling_probs": True}
+    leading, whole = (
+        real_server.complete("Once upon a time", 24, presence_penalty=penalty, **fields) for penalty in (0, 1e-30)
+    )
+    assert len(leading["tokens"]) > 5 and leading["tokens"] == whole["tokens"]
+    chances = [[step["prob"] for step in reply["completion_probabilities"]] for reply in (leading, whole)]
+    np.testing.assert_allclose(*chances, rtol=1e-4)

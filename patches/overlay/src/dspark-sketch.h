@@ -1,7 +1,7 @@
 // A sketch of an output head: half a bit per weight, enough to tell which tokens are worth scoring exactly.
 //
 // A token's estimate is a sum of 4-bit codes, each looked up in a table made from the hidden state. One instruction
-// looks up 32 tokens, and nothing is multiplied. convert/sketch.py makes the sketch, and describes its format.
+// looks up 32 tokens, and nothing is multiplied. convert/sketch.py makes the sketch, and docs/formats.md has its layout.
 #pragma once
 
 #include <cstddef>
