@@ -21,7 +21,7 @@ def _adapter_folders(folder: Path) -> list[Path]:
 
 
 def refuse_adapter_alone(folder: Path) -> None:
-    """For a folder without weights of a whole model."""
+    """Refuses a folder that holds an adapter, and no weights of a whole model."""
     if adapters := _adapter_folders(folder):
         raise DsparkError(f"{adapters[0]} holds a PEFT adapter, such as LoRA, and not a whole model.", MERGE_IT)
 
@@ -32,7 +32,7 @@ def refuse_unmerged(folder: Path, tensor_names: Iterable[str]) -> None:
 
 
 def warn_of_adapter(folder: Path, reporter: Reporter) -> None:
-    """Not a refusal, because an adapter is often left beside the weights that it was merged into."""
+    """Names an adapter beside the weights. It only warns, since the adapter has often been merged into them."""
     if adapters := _adapter_folders(folder):
         reporter.note(
             f"Warning: the PEFT adapter in {adapters[0]} is NOT applied. Unless the weights already include it, this is "

@@ -12,7 +12,7 @@ USE_STOCK_CONVERTER = "Convert it with llama.cpp's converter, and pass the GGUF 
 
 class Llama:
     name = "llama"
-    """In GGUF."""
+    """The architecture's name in GGUF."""
     final_norm = ("model.norm.weight", "output_norm.weight")
     """Its name in a checkpoint, and in GGUF."""
     rotates_neighbours = True

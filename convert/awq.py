@@ -12,7 +12,7 @@ from dspark.runtime.errors import DsparkError
 
 PARTS = ("qweight", "qzeros", "scales")
 SHIFTS = 4 * np.array([[0], [4], [1], [5], [2], [6], [3], [7]], np.uint32)
-"""Of the eight outputs that share a word."""
+"""The bit positions of the eight outputs that share a word."""
 
 
 def _unsupported(checkpoint: Checkpoint, what: str) -> DsparkError:
@@ -23,7 +23,7 @@ def _unsupported(checkpoint: Checkpoint, what: str) -> DsparkError:
 
 
 def check_quantization(checkpoint: Checkpoint) -> None:
-    """The shapes decide between AWQ and GPTQ, because labels are often wrong. The config may only rule a file out."""
+    """Refuses anything but 4-bit AWQ. The tensors' shapes tell AWQ from GPTQ, since a config's label is often wrong."""
     declared = checkpoint.config.section("quantization_config")
     bits = declared.get("bits", declared.get("w_bit", 4))
     if str(bits) != "4":

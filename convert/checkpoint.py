@@ -29,7 +29,7 @@ class Tensor:
 
     @property
     def array(self) -> NDArray[Any]:
-        """BF16 comes as its bits, since NumPy has no such type."""
+        """The tensor as an array. BF16 comes as 16-bit integers, since NumPy has no such type."""
         return self.raw.view(NUMPY_TYPES[self.dtype]).reshape(self.shape)
 
 
@@ -78,7 +78,7 @@ class Checkpoint:
             raise DsparkError(f"{self.folder} lacks the tensors {name_some(missing)}.", DOWNLOAD_AGAIN)
 
     def refuse_others(self, known: set[str]) -> None:
-        """A tensor that was skipped silently would give a model that loads and answers wrongly."""
+        """Refuses tensors that were not converted, since the model would load without them and answer wrongly."""
         if others := [name for name in self.tensors if name not in known and not name.endswith("rotary_emb.inv_freq")]:
             raise DsparkError(
                 f"{self.folder} holds tensors that its config.json has no place for: {name_some(others)}.",

@@ -21,7 +21,7 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:
-    """Takes a byte-order mark and UTF-16 too, as Windows editors write them."""
+    """Reads a JSON file. It may have a byte-order mark or be UTF-16, as Windows editors write it."""
     if not path.is_file():
         if required:
             raise DsparkError(f"{path.parent} has no {path.name}.", GET_IT_AGAIN)

@@ -18,7 +18,7 @@ class Encoding:
     block: int
     block_bytes: int
     bits: int | None = None
-    """Set for our own types only."""
+    """The bits per code in W4 and W6, and None in llama.cpp's types."""
 
     def row_bytes(self, width: int) -> int:
         return width // self.block * self.block_bytes

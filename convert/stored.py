@@ -15,11 +15,11 @@ from dspark.runtime.modelfile.header import StoredTensor, read_header, read_stor
 
 USE_16_BITS = "Pass the model's checkpoint, or a 16-bit GGUF file of it."
 NOT_COPIED = ("general.architecture", "general.alignment", "split.", "quantize.")
-"""The writer sets the first. The others describe how the input was stored."""
+"""Keys that are not copied. The writer sets the first, and the others describe how the input was stored."""
 
 
 class StoredWeights(GgufWeights):
-    """Checked as they are read, and copied as they are if the type stays."""
+    """Weights in a GGUF file. They are checked as they are read, and copied unchanged if their type stays."""
 
     def __init__(self, path: Path, name: str, stored: StoredTensor) -> None:
         encoding = BY_ID.get(stored.type_id)

@@ -6,11 +6,11 @@ from typing import Any
 from dspark.convert.config import Config
 
 LayerTensors = dict[str, tuple[str, tuple[int, ...]]]
-"""By name within a checkpoint's layer: the name within a GGUF block, and the shape."""
+"""Maps a tensor's name within a checkpoint's layer to its name within a GGUF block, and its shape."""
 
 
 def _rope_settings(config: Config) -> Config:
-    """transformers 5 writes rope_parameters, and lets the older rope_scaling win, which people add by hand."""
+    """Merges rope_parameters, which transformers 5 writes, with the older rope_scaling, which wins as it does there."""
     values: dict[str, Any] = {}
     for section in map(config.section, ("rope_parameters", "rope_scaling")):
         kind = section.get("rope_type", section.get("type"))

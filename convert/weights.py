@@ -26,7 +26,7 @@ class Weights(ABC):
     name: str
     shape: tuple[int, ...]
     least_rows = 128
-    """That are worth encoding together."""
+    """The fewest rows that are worth encoding together."""
 
     @abstractmethod
     def values(self, rows: slice) -> Floats: ...

@@ -15,7 +15,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Every escape sequence starts with a control character, so this also holds for one that is split over chunks."""
+    """Removes control characters, so that the text cannot send the terminal an escape sequence, even across chunks."""
     return CONTROL_CHARACTERS.sub("", text)
 
 
@@ -52,7 +52,7 @@ class ConsoleReporter(Reporter):
 
     @contextmanager
     def _lines(self, title: str, total: int) -> Iterator[Update]:
-        """For logs: a line per tenth of the work, and none in quick succession."""
+        """Progress for a log: a line for each tenth of the work, but at most one every few seconds."""
         shown_tenth, shown_at = 0, time.monotonic()
 
         def update(done: int) -> None:

@@ -22,7 +22,7 @@ def _rebuilt(kind: type[DsparkError], *args: object) -> DsparkError:
 
 
 def did_you_mean(word: str, choices: Iterable[str], likeness: float = 0.6) -> str:
-    """A sentence and a space to begin a remedy with, or nothing if no choice is alike enough."""
+    """Gives "Did you mean X? " for the closest choice, or nothing if no choice is alike enough."""
     import difflib
 
     return "".join(f"Did you mean {close}? " for close in difflib.get_close_matches(word, list(choices), 1, likeness))

@@ -1,4 +1,4 @@
-"""How long jobs report, without printing."""
+"""The interface through which slow jobs report their progress, so that they need not print."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -28,7 +28,7 @@ FLAGS = (
 )
 PROCESSORS = {"dot products": "neoverse-n1", "i8mm": "max,sve128=on"}
 TESTS = ("tests/patches/test_same_answer.py", "tests/convert/test_formats.py", "-k", "not demo")
-"""The demo is too large for an emulator."""
+"""The tests to run. Those on the demo model are too slow under an emulator."""
 
 
 def write_launchers(binaries: Path, folder: Path) -> None:

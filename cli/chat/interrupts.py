@@ -1,4 +1,4 @@
-"""People press Ctrl-C several times, and only the first press may raise: the others would land in the tidying up."""
+"""Lets only the first Ctrl-C raise. People press it several times, and later presses would interrupt the clean-up."""
 
 import signal
 from collections.abc import Iterator

@@ -72,7 +72,7 @@ class CodeBlock:
         with suppress(ClassNotFound):
             self.lexer = get_lexer_by_name(language, stripnl=False)
         self.unclosed: list[str] = []
-        """The lines since a string or comment began: all that the next line's colours depend on."""
+        """The lines of a string or comment that is still open. The next line's colours depend only on these."""
 
     def ends_at(self, line: str) -> bool:
         return bool(re.fullmatch(f"[ >]*{self.fence}{self.fence[0]}* *", line))
@@ -100,7 +100,7 @@ class MarkdownLayout(PlainLayout):
         self.code: CodeBlock | None = None
         self.in_list = False
         self.table: list[str] = []
-        """Held back to its end, since a later row can widen a column."""
+        """The lines of a table. They are held until it ends, since a later row can widen a column."""
         self.table_preview: list[Text] = []
 
     def add(self, line: str) -> list[Text]:

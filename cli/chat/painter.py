@@ -1,4 +1,4 @@
-"""Draws streamed text on a terminal. Only the unfinished rows are ever redrawn, so a long reply costs no more a word."""
+"""Draws streamed text on a terminal. It redraws only unfinished rows, so it stays fast however long the reply is."""
 
 import os
 import threading
@@ -19,7 +19,7 @@ from dspark.cli.chat.markdown import MarkdownLayout, PlainLayout
 FRAME_SECONDS = 0.05
 SPINNER_DELAY_SECONDS = 0.3
 LONGEST_LINE = 2000
-"""Characters. A longer line is broken, which bounds the work of a frame."""
+"""In characters. A longer line is broken, which limits the work of drawing one frame."""
 ERASE_ROW_ABOVE = Control((ControlType.CURSOR_UP, 1), (ControlType.ERASE_IN_LINE, 2))
 
 

@@ -15,7 +15,7 @@ from dspark.convert.weights import Weights
 from dspark.runtime.progress import Reporter
 
 ARCHITECTURES = ("llama", "granite", "lfm2", "qwen2", "qwen3")
-"""Those whose layers are known to be wired as in LINKS."""
+"""The architectures whose layers are known to be wired as in LINKS."""
 LINKS = {
     "attn_norm": ("attn_q", "attn_k", "attn_v", "shortconv.in_proj"),
     "attn_v": ("attn_output",),
@@ -38,7 +38,7 @@ ROWS_AT_ONCE = 128
 
 @dataclass(frozen=True)
 class Balance:
-    """By tensor name: what its columns and its rows are multiplied by. A vector is one row."""
+    """The factors for each tensor's columns and rows, by its name. A vector counts as one row."""
 
     columns: dict[str, Floats] = field(default_factory=dict)
     rows: dict[str, Floats] = field(default_factory=dict)
@@ -90,7 +90,7 @@ def _balance_link(model: StoredModel, importance: Importance, prefix: str, part:
 
 
 def _column_squares(weights: Weights) -> Floats:
-    """Each column's mean square, with all rows brought to one size, as their scales will do."""
+    """Each column's mean square, after every row is scaled to the same size, as quantization will scale it."""
     total = np.zeros(weights.shape[1], np.float32)
     for start in range(0, weights.shape[0], ROWS_AT_ONCE):
         values = weights.values(slice(start, start + ROWS_AT_ONCE))

@@ -16,14 +16,14 @@ from dspark.runtime.modelfile.header import Header, is_gguf, read_header
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 MAKE_ONE = "Pass a file that llama-imatrix wrote for this model, or make one from a text with --calibrate."
 MEAN_TRUST = 0.95
-"""A mean comes from little text. Shrinking it keeps an input that never varied there from counting for nothing."""
+"""The factor that shrinks each mean, so that an input which was constant in the short text still has a weight."""
 DAMPING = 0.02
 """Every input gains this share of the median variance, for the same reason."""
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Of one matrix, with a value for each column. Variances are positive. Only ratios matter."""
+    """The statistics of one matrix's inputs, for each column. Variances are positive, and only ratios matter."""
 
     variance: Floats
     mean: Floats
@@ -46,7 +46,7 @@ class Inputs:
 
 
 Importance = dict[str, Inputs]
-"""By tensor name. The experts of one tensor follow one another."""
+"""The inputs of each tensor, by its name. The experts of one tensor follow one another."""
 
 
 def read_importance(path: Path) -> Importance:
@@ -81,7 +81,7 @@ def fitted_to(model: Header, model_name: str, importance: Importance, path: Path
 
 
 def _read_gguf(path: Path) -> dict[str, tuple[Floats, Floats]]:
-    """By tensor: its inputs' mean squares and means. Older files have no means."""
+    """The mean squares and the means of each tensor's inputs. Older files have no means."""
     tensors = read_header(path).tensors
 
     def read(name: str, n_experts: int) -> Floats:
@@ -101,7 +101,7 @@ def _read_gguf(path: Path) -> dict[str, tuple[Floats, Floats]]:
 
 
 def _read_dat(path: Path) -> dict[str, tuple[Floats, Floats]]:
-    """A count, then for each tensor its name, a number of runs and its summed mean squares. There are no means."""
+    """Reads the older format: a count, then each tensor's name, number of runs and summed mean squares."""
     data = np.memmap(path, np.uint8, "r").data
     moments, at = {}, 4
     for _ in range(struct.unpack_from("<I", data)[0]):

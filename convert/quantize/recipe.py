@@ -8,7 +8,7 @@ from dspark.runtime.files import sha256_of, short_hash
 from dspark.runtime.text import read_text
 
 METHOD_VERSION = 1
-"""Rises when the same request would give a better file, so that stored ones are made again."""
+"""Raise this when the same request would give a better file, so that stored files are made again."""
 NEED_IMPORTANCE = ("iq3_xs", "iq3_xxs", "q2_k_s", "iq2_m", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_m", "iq1_s")
 TYPES = (
     *("w4", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0", "iq4_nl", "iq4_xs"),
@@ -31,7 +31,7 @@ class Recipe:
 
     @classmethod
     def read(cls, file_type: str, imatrix: Path | None = None, calibrate: Path | None = None) -> "Recipe":
-        """From the command's options."""
+        """Checks the command's options, and makes a recipe of them."""
         name = ALIASES.get(file_type.lower(), file_type.lower())
         if name in ("bf16", "f16", "f32", "portable"):
             raise DsparkError(f"--type {name} is not a way to quantize.", f"Use: dspark convert MODEL --type {name}")
@@ -46,7 +46,7 @@ class Recipe:
         return cls(name, imatrix, (calibrate.name, _read_text(calibrate)) if calibrate else None)
 
     def key(self) -> str:
-        """Changes when the file that it gives would."""
+        """A hash that changes whenever the resulting file would."""
         importance = (self.imatrix.name, sha256_of(self.imatrix)) if self.imatrix else self.text or built_in_text()
         return short_hash(METHOD_VERSION, self.file_type, importance)
 

@@ -6,9 +6,9 @@ from dspark.convert.blocks import GROUP, Floats, Grouped
 from dspark.convert.quantize.importance import Inputs
 
 SPANS = {4: np.linspace(0, 3.5, 8).tolist(), 6: np.linspace(-0.5, 3, 6).tolist()}
-"""By bits: how many steps a group's range may reach beyond the codes'. More is finer, but clips the ends."""
+"""For each bit width, the spans to try: the steps by which a group's range exceeds the codes' and is clipped."""
 LEANS = (-0.3, 0.3)
-"""A zero point is whole, so one end is clipped more than the other. Candidates take turns at favouring each."""
+"""Shifts of the zero point. It is an integer, so one end is clipped more, and candidates favour each end in turn."""
 SMALLEST_SCALE = 1e-7
 
 
@@ -43,7 +43,7 @@ def search(values: Floats, inputs: Inputs, bits: int) -> Grouped:
 
 
 def _search_columns(values: Floats, importance: Floats, bits: int) -> tuple[Floats, Floats, Floats]:
-    """Each column's steps from its zero point, that point, and its scale as F16 holds it."""
+    """Quantizes each column. Returns its codes minus its zero point, that zero point, and its scale rounded to F16."""
     top = (1 << bits) - 1
     low, high = np.minimum(values.min(0), 0), np.maximum(values.max(0), 0)
     if (high - low).max() / top > np.finfo(np.float16).max:
@@ -57,7 +57,7 @@ def _search_columns(values: Floats, importance: Floats, bits: int) -> tuple[Floa
         np.minimum(np.maximum(steps, -zero, out=steps), top - zero, out=steps)
 
     def attempt(scale: Floats, zero: Floats) -> None:
-        """Rounds, then fits the scale to the steps that came out. The gain is what they take off the error."""
+        """Rounds, refits the scale by least squares, and keeps the result if its error is the lowest so far."""
         round_to(scale, zero)
         np.multiply(steps, importance, out=weighted)
         overlap = np.einsum("ir,ir->r", weighted, values)

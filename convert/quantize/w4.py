@@ -20,7 +20,7 @@ PRODUCTS = re.compile(
 )
 """The large matrices that are only ever multiplied. Routers, convolutions and the like keep their type."""
 TABLES = (EMBEDDING, "per_layer_token_embd.weight", "markov_w1.weight", "markov_w2.weight")
-"""Only a few of their rows are read per token."""
+"""The lookup tables, of which a token reads only a few rows."""
 
 
 class SearchedWeights(Weights):
@@ -70,7 +70,7 @@ def count_fallbacks(tensors: list[PlannedTensor]) -> int:
 
 
 def _encoding(model: StoredModel, weights: StoredWeights) -> Encoding | None:
-    """None keeps the tensor's type."""
+    """The type that a tensor takes, or None if it keeps its own."""
     name, width = weights.name, weights.shape[-1]
     if name == HEAD and model.is_draft:
         return first_fitting(width, W4, Q4_0)

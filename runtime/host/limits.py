@@ -1,4 +1,4 @@
-"""What this computer has."""
+"""The processors and memory that this process may use, within a container's limits."""
 
 import math
 import os
@@ -13,7 +13,7 @@ OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def _proc_field(file: str, name: str) -> str | None:
-    """From Linux's /proc; None elsewhere."""
+    """A field of a file in Linux's /proc, or None on other systems."""
     with suppress(OSError), Path("/proc", file).open(encoding="utf-8") as lines:
         for line in lines:
             if found := re.match(rf"(?:{name})\s*:\s*(.*)", line):
@@ -22,7 +22,7 @@ def _proc_field(file: str, name: str) -> str | None:
 
 
 def processor_features() -> str:
-    """Differs between processors that cannot run each other's native builds."""
+    """The instruction sets, as text that differs between processors that cannot run each other's builds."""
     flags = _proc_field("cpuinfo", "flags|Features")
     if flags is None:
         return f"{platform.machine()} {platform.processor()}"
@@ -31,7 +31,7 @@ def processor_features() -> str:
 
 
 def _control_groups(controller: str) -> Iterator[Path]:
-    """The folders of the Linux control groups around this process, of version 2 and of this version 1 controller."""
+    """The folders of this process's Linux control groups: those of version 2, and this controller's of version 1."""
     with suppress(OSError):
         for line in OWN_GROUPS.read_text(encoding="utf-8").splitlines():
             _, controllers, name = line.split(":", 2)
@@ -41,7 +41,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def _room_in_control_groups() -> Iterator[int]:
-    """File cache counts as room, as it gives way."""
+    """The bytes left under each control group's limit. The file cache counts as free, since the system can drop it."""
     for folder in _control_groups("memory"):
         for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
             with suppress(OSError, ValueError):

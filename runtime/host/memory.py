@@ -1,4 +1,4 @@
-"""The processor and memory that a measurement ran on."""
+"""Measures memory: how fast it can be read, and how much of it a process has used."""
 
 import re
 import time
@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 BANDWIDTH_BYTES = 1 << 30
-"""Several times the largest cache of a laptop."""
+"""The size of the buffer to read, which is several times a laptop's largest cache."""
 BANDWIDTH_PASSES = 4
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes per second that so many threads read, in the best of a few passes over a large buffer."""
+    """The bytes per second that this many threads can read, in the best of a few passes over a large buffer."""
     import numpy as np
     import psutil
 
@@ -28,7 +28,7 @@ def memory_bandwidth(threads: int) -> float:
 
 
 def peak_memory(pid: int) -> int:
-    """A running process's largest resident size, mapped files included; its present one where the system keeps none."""
+    """A process's peak resident size, with mapped files. Where the system records no peak, its present size."""
     import psutil
 
     with suppress(OSError):

@@ -25,7 +25,7 @@ def on_each_backend(on_cpu: Launch, reporter: Reporter) -> list[Launch]:
 
 
 def remember_order(launch: Launch, summaries: Sequence[Report], reporter: Reporter) -> None:
-    """Each ratio is to the benchmark's first column, so they compare."""
+    """Saves the backends in order of speed. Their ratios are comparable, as each is to the benchmark's first column."""
     if len(summaries) > 1 and launch.source:
         ranked = sorted(summaries, key=lambda model: -(model["against_first_model"] or {"median": 1})["median"])
         save_ranking(launch.source.key(), Ranking(launch.name, [Backend(model["backend"]) for model in ranked]))

@@ -40,7 +40,7 @@ class Score:
     seconds_to_correct_answer: float | None
     """The median, from the request to the end of the reply."""
     seconds_per_correct_answer: float | None
-    """The time of all replies, so that wrong and runaway ones count against it."""
+    """The total time over the number of correct answers, so that wrong and runaway replies count too."""
 
     @classmethod
     def of(cls, answers: Sequence[Answer]) -> "Score":

@@ -14,7 +14,7 @@ RECORD_VERSION = 1
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 PROMPT_KEYS = ("prompt", "question", "text", "turns")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*")
-"""With comments, code fences, and the byte-order marks of files that were joined."""
+"""What may stand between JSON values: spaces, commas, comments, code fences and byte-order marks."""
 
 Message = dict[str, Any]
 

@@ -27,7 +27,7 @@ class Question:
 
 
 def load_prompts(path: Path | None) -> list[Prompt]:
-    """Kinds alternate, so that a run which ends early has still seen each."""
+    """The prompts with their kinds alternating, so that a run which ends early has still seen each kind."""
     by_kind: dict[str, list[Prompt]] = {}
     for record in read_records(path or SHIPPED_PROMPTS, "prompts"):
         by_kind.setdefault(record.kind, []).append(Prompt(record.kind, record.messages))
@@ -35,13 +35,13 @@ def load_prompts(path: Path | None) -> list[Prompt]:
 
 
 def questions(prompts: Sequence[Prompt]) -> list[Question]:
-    """Each prompt at each temperature. A short list comes round again, to show a spread."""
+    """Each prompt at each temperature. A short list is repeated, so that the results have a spread."""
     pairs = itertools.product([*prompts] * math.ceil(ENOUGH_PROMPTS / len(prompts)), TEMPERATURES)
     # Simulated acceptance follows the seed, so one seed for all would repeat one run of luck.
     return [Question(prompt, temperature, seed) for seed, (prompt, temperature) in enumerate(pairs, 1)]
 
 
 def long_text(words: int) -> str:
-    """So many words of the shipped English prompts, which is at least so many tokens."""
+    """A text of this many words from the shipped English prompts. It has at least as many tokens."""
     texts = [prompt.messages[-1]["content"] for prompt in load_prompts(None)]
     return " ".join(itertools.islice(itertools.cycle(" ".join(filter(str.isascii, texts)).split()), words))

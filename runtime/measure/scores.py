@@ -18,7 +18,7 @@ from dspark.runtime.server.command import Launch
 from dspark.runtime.text import read_text
 
 CHARACTERS_PER_TOKEN = 32
-"""More than text has, so that a large file is read only as far as needed."""
+"""An upper bound for real text, so that a large file is read only as far as needed."""
 Report = dict[str, Any]
 
 

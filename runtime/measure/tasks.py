@@ -24,7 +24,7 @@ class Task:
     messages: list[Message]
     tools: list[Any] | None
     expected: dict[str, Any]
-    """By the name of a check. All must pass."""
+    """What each check expects, by the check's name. All of them must pass."""
 
     def is_solved_by(self, text: str, calls: list[Call]) -> bool:
         return all(
@@ -65,7 +65,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _plain(text: object) -> str:
-    """Without differences of case, width or spacing."""
+    """The text with its case, character width and spacing normalised."""
     return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().replace("\u2212", "-").split())
 
 

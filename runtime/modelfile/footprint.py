@@ -7,7 +7,7 @@ from dspark.runtime.modelfile.header import read_header
 
 
 def bytes_per_step(model: Path) -> int:
-    """The weights, less an embedding table that is not also the output head: a step reads only a few of its rows."""
+    """The bytes of weights that one step reads. It leaves out the embedding, unless that is also the output head."""
     header = read_header(model)
     names = sorted(header.tensors, key=lambda name: header.tensors[name].offset)
     starts = [header.tensors[name].offset for name in names]
