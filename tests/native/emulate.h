@@ -4,9 +4,14 @@
 #include <simde/x86/f16c.h>
 #include <simde/x86/fma.h>
 
-// The same instruction in its VEX encoding, which SIMDe does not name.
+// The same instructions in their VEX encoding, which SIMDe does not name.
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+
+#undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 #ifndef _mm512_cvtepi32_ps  // missing before SIMDe 0.8
 inline __m512 _mm512_cvtepi32_ps(__m512i v) {

@@ -62,19 +62,36 @@ std::vector<float> multiply() {
 }
 
 std::vector<float> attend() {
-    const int n_tokens = number(), n_heads = number(), head_size = number(), n_parts = number();
-    auto      queries = array<char>(), keys = array<char>(), values = array<char>(), mask = array<char>();
-    auto      cells     = array<int32_t>();
-    const int n_columns = mask.size() / 2 / n_tokens;
+    const int  n_tokens = number(), n_heads = number(), head_size = number(), n_parts = number();
+    const auto cache   = static_cast<dspark::cache_type>(number());
+    auto       queries = array<char>(), keys = array<char>(), values = array<char>(), mask = array<char>();
+    auto       cells     = array<int32_t>();
+    const int  n_columns = mask.size() / 2 / n_tokens;
 
     std::vector<float> outputs(n_tokens * n_heads * head_size, NAN);
 #if DSPARK_SIMD
     const size_t            head = head_size * sizeof(float);
+    const size_t            row  = keys.size() / n_columns;
     const dspark::attention a    = {
-        queries.data(), n_heads * head, head,      keys.data(),    head / 2,
-        values.data(),  head / 2,       mask.data(), 2u * n_columns, cells.empty() ? nullptr : cells.data(),
-        n_columns,      n_tokens,       n_heads,   head_size,      1.0f / std::sqrt(float(head_size)),
-        bytes(outputs), n_heads * head,
+        queries.data(),
+        n_heads * head,
+        head,
+        keys.data(),
+        row,
+        values.data(),
+        row,
+        mask.data(),
+        2u * n_columns,
+        cells.empty() ? nullptr : cells.data(),
+        n_columns,
+        n_tokens,
+        n_heads,
+        head_size,
+        1.0f / std::sqrt(float(head_size)),
+        bytes(outputs),
+        n_heads * head,
+        cache,
+        cache,
     };
     auto work = scratch(dspark::attention_scratch_bytes(a));
     if (n_parts == 1) {

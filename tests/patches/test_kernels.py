@@ -11,7 +11,7 @@ import pytest
 from harness import ROOT, compile_library
 
 from dspark.convert import blocks
-from dspark.convert.encodings import BY_NAME
+from dspark.convert.encodings import BY_NAME, Q8_0
 from dspark.runtime.host.limits import processor_features
 
 GGML = ROOT / "patches/overlay/ggml/src"
@@ -23,11 +23,13 @@ SOURCES = [
 INCLUDES = [f"-I{GGML}", f"-I{KERNELS}", f"-I{ROOT / 'tests/native'}"]
 TYPES = ["w4", "w6", "q4_0", "q5_0", "q8_0"]
 AVX2 = ["avx2", "fma", "f16c"]
+AVX512 = [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
 FEATURES = {
     "plain": [],
     "avx2": AVX2,
     "avx-vnni": [*AVX2, "avx_vnni"],
-    "avx512-vnni": [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_vnni"],
+    "avx512": AVX512,
+    "avx512-vnni": [*AVX512, "avx512_vnni"],
     "neon-dotprod": ["asimddp"],
     "neon-i8mm": ["asimddp", "i8mm"],
     "avx2 on Haswell": AVX2,  # shows that nothing newer slipped in
@@ -64,7 +66,8 @@ def recipe(variant):
         return [COMPILER, "-O3", *flags_for(AVX2)], ["qemu-x86_64", "-cpu", "Haswell"], shutil.which("qemu-x86_64")
     if is_native:
         return [COMPILER, "-O3", *flags_for(FEATURES[variant])], [], True
-    emulated = ['-DDSPARK_EMULATE="emulate.h"', f"-DDSPARK_{variant.upper().replace('-', '_')}"]
+    emulated = [f"-DDSPARK_{part.upper()}" for part in ("avx512", "vnni") if part in variant]
+    emulated.append('-DDSPARK_EMULATE="emulate.h"')
     return [COMPILER, "-O1", "-w", "-fno-strict-aliasing", *emulated], [], has_simde()
 
 
@@ -125,7 +128,7 @@ PRODUCTS = [(variant, kind) for variant in FEATURES for kind in (TYPES if FEATUR
 @pytest.mark.parametrize(("variant", "kind"), PRODUCTS)
 def test_products_match_numpy(load, variant, kind):
     rng = np.random.default_rng(0)
-    for n_rows, width in [(1, 256), (37, 2048), (16, 6144), (81, 512 if kind[0] == "w" else 576)]:
+    for n_rows, width in [(1, 256), (37, 2048), (16, 6144), (3, 17152), (81, 512 if kind[0] == "w" else 576)]:
         rows = random_rows(rng, kind, n_rows, width)
         for n_tokens in [*range(1, 10), 35]:
             inputs = (rng.normal(size=(n_tokens, width)) * rng.lognormal(0, 2, width)).astype(np.float32)
@@ -158,64 +161,108 @@ def test_products_do_not_depend_on_the_batch_or_the_threads(load, variant, kind)
         )
 
 
-def attend(runner, queries, keys, values, visible, cells=(), n_parts=1):
-    arrays = (queries, keys, values, np.where(visible, 0, -np.inf).astype(np.float16), np.int32(cells))
-    return call(runner, "attend", (*queries.shape, n_parts), arrays, queries.shape)
+CACHES = ["f16", "q8_0"]
+ATTENTIONS = [(variant, cache) for variant in SIMD_VARIANTS for cache in CACHES]
+
+
+def stored(rows, cache):
+    """A row of NaN stands for an unused cell, and gets scales of NaN."""
+    if cache == "f16":
+        return rows.astype(np.float16)
+    encoded = Q8_0.encode(np.nan_to_num(rows).astype(np.float32))
+    encoded[np.isnan(rows[:, 0])] = 0xFF
+    return encoded
+
+
+def attend(runner, cache, queries, keys, values, visible, cells=(), n_parts=1):
+    mask = np.where(visible, 0, -np.inf).astype(np.float16)
+    arrays = (queries, stored(keys, cache), stored(values, cache), mask, np.int32(cells))
+    return call(runner, "attend", (*queries.shape, n_parts, CACHES.index(cache)), arrays, queries.shape)
 
 
 def attention_case(n_tokens, n_heads, head_size, n_keys):
     """Causal, with unused cells after the keys that hold NaN."""
     rng = np.random.default_rng(n_keys)
     queries = rng.normal(0, 3, (n_tokens, n_heads, head_size)).astype(np.float32)
-    keys, values = rng.normal(size=(2, n_keys + 50, head_size)).astype(np.float16)
+    keys, values = rng.normal(size=(2, n_keys + 50, head_size))
     keys[n_keys:] = values[n_keys:] = np.nan
     return queries, keys, values, np.arange(n_keys + 50) <= np.arange(n_keys - n_tokens, n_keys)[:, None]
 
 
-def attention_in_numpy(queries, keys, values, visible):
-    keys, values = np.nan_to_num(keys.astype(np.float64)), np.nan_to_num(values.astype(np.float64))
-    scores = np.where(visible[:, None], queries @ keys.T * queries.shape[2] ** -0.5, -np.inf)
+def assert_attention(runner, cache, queries, keys, values, visible, n_parts=1):
+    """Rounding to 16-bit words may move a result by 0.3% of its length."""
+    outputs = attend(runner, cache, queries, keys, values, visible, n_parts=n_parts)
+    keys, values = (BY_NAME[cache].decode(stored(np.nan_to_num(x), cache).view(np.uint8)) for x in (keys, values))
+    scores = np.where(visible[:, None], queries @ keys.T.astype(np.float64) * queries.shape[2] ** -0.5, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights @ values / weights.sum(-1, keepdims=True)
+    expected = weights @ values / weights.sum(-1, keepdims=True)
+    assert (np.linalg.norm(outputs - expected, axis=-1) <= 3e-3 * np.linalg.norm(expected, axis=-1)).all()
 
 
-@pytest.mark.parametrize("variant", SIMD_VARIANTS)
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
 @pytest.mark.parametrize(
-    "shape", [(1, 8, 128, 1), (8, 8, 128, 517), (3, 3, 64, 129), (30, 1, 64, 30), (2, 2, 256, 256)]
+    "shape", [(1, 8, 128, 1), (8, 8, 128, 517), (3, 3, 64, 129), (30, 1, 64, 30), (2, 2, 256, 256), (5, 1, 96, 140)]
 )
-def test_attention_matches_numpy(load, variant, shape):
-    case = attention_case(*shape)
-    np.testing.assert_allclose(attend(load(variant), *case), attention_in_numpy(*case), atol=2e-5)
+def test_attention_matches_numpy(load, variant, cache, shape):
+    assert_attention(load(variant), cache, *attention_case(*shape))
 
 
-@pytest.mark.parametrize("variant", SIMD_VARIANTS)
-def test_attention_keeps_interleaved_sequences_apart(load, variant):
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
+def test_the_largest_sums_of_attention_do_not_overflow(load, variant, cache):
+    """They come from equal weights on values that lie along one axis, and from a query that lies along its keys."""
+    queries, keys, values, visible = attention_case(2, 2, 128, 256)
+    along_one_axis = np.eye(1, 128)
+    values[:256] = -60000 * along_one_axis
+    for direction in (along_one_axis, np.ones(128)):
+        queries[:] = keys[:256] = direction
+        assert_attention(load(variant), cache, queries, keys, values, visible)
+
+
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
+def test_attention_takes_outliers_sinks_and_zeros(load, variant, cache):
+    queries, keys, values, visible = attention_case(4, 4, 128, 300)
+    keys[:, 5] += 20  # real keys have a few large channels
+    queries[..., 7], keys[0, 7] = 10, 15  # most of the weight goes to the first token, whose value is small
+    values[0] /= 100
+    queries[1, 1] = keys[9] = values[10] = 0
+    assert_attention(load(variant), cache, queries, keys, values, visible)
+
+
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
+def test_attention_keeps_interleaved_sequences_apart(load, variant, cache):
     queries, keys, values, visible = attention_case(6, 4, 64, 400)
     visible &= np.arange(450) % 2 == np.array([0, 0, 0, 1, 1, 0])[:, None]
     for n_parts in (1, 3):
-        outputs = attend(load(variant), queries, keys, values, visible, n_parts=n_parts)
-        np.testing.assert_allclose(outputs, attention_in_numpy(queries, keys, values, visible), atol=2e-5)
+        assert_attention(load(variant), cache, queries, keys, values, visible, n_parts)
 
 
-@pytest.mark.parametrize("variant", SIMD_VARIANTS)
-def test_attention_does_not_depend_on_the_batch_the_threads_or_the_cells(load, variant):
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
+def test_attention_does_not_depend_on_the_batch_the_threads_or_the_cells(load, variant, cache):
     queries, keys, values, visible = attention_case(8, 8, 128, 388)  # the batch crosses the end of a span
-    together = attend(load(variant), queries, keys, values, visible)
+    together = attend(load(variant), cache, queries, keys, values, visible)
     for token in range(8):
-        alone = attend(
-            load(variant), queries[token : token + 1], keys, values, visible[token : token + 1], n_parts=token + 1
-        )
+        own = slice(token, token + 1)
+        alone = attend(load(variant), cache, queries[own], keys, values, visible[own], n_parts=token + 1)
         assert np.array_equal(alone[0], together[token])
 
     order = np.random.default_rng(0).permutation(len(keys))
-    cells = np.argsort(order).astype(np.int32)
-    assert np.array_equal(attend(load(variant), queries, keys[order], values[order], visible, cells, 2), together)
+    moved = attend(load(variant), cache, queries, keys[order], values[order], visible, np.argsort(order), 2)
+    assert np.array_equal(moved, together)
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="needs a compiler for x86")
-@pytest.mark.parametrize("variant", ["avx-vnni", "avx512-vnni"])
-def test_vnni_variants_compile_to_their_own_instructions(tmp_path, variant):
-    flags = [*INCLUDES, "-O2", "-Wall", "-Werror", "-Wno-maybe-uninitialized", "-Wno-uninitialized", "-S"]
-    assembly = compile_library(tmp_path / "product.s", [KERNELS / "product.cpp"], flags + flags_for(FEATURES[variant]))
+@pytest.mark.parametrize(
+    ("variant", "source", "instruction"),
+    [
+        ("avx-vnni", "product", "vpdpbusd"),
+        ("avx512", "product", "vpmaddubsw"),
+        ("avx512-vnni", "product", "vpdpbusd"),
+        ("avx-vnni", "attention", "vpdpwssd"),
+        ("avx512-vnni", "attention", "vpdpwssd"),
+    ],
+)
+def test_variants_compile_to_their_own_instructions(tmp_path, variant, source, instruction):
+    flags = [*INCLUDES, "-O1", "-Wall", "-Werror", "-Wno-maybe-uninitialized", "-Wno-uninitialized", "-S"]
+    assembly = compile_library(tmp_path / "out.s", [KERNELS / f"{source}.cpp"], flags + flags_for(FEATURES[variant]))
     register = "%zmm" if "512" in variant else "%ymm"
-    assert any("vpdpbusd" in line and register in line for line in assembly.read_text().splitlines())
+    assert any(instruction in line and register in line for line in assembly.read_text().splitlines())

@@ -75,3 +75,24 @@ def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path
         server.complete(prompt[:200], 1, id_slot=0)
         server.complete([8], 1, id_slot=1)
         assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all()
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_logits_are_the_same_bits_at_any_thread_count(serve, small, cache):
+    flags = ("--cache-type-k", cache, "--cache-type-v", cache)
+    prompt = [4 + token * 7 % 290 for token in range(600)]
+    with serve(small.target, None, *flags, threads=1) as server:
+        whole = server.log_probabilities(prompt, tiny.VOCAB)
+    for threads, last_batch in ((3, 1), (8, 8), (16, 3)):
+        with serve(small.target, None, *flags, threads=threads) as server:
+            server.complete(prompt[:-last_batch], 1)
+            assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all(), threads
+
+
+def test_chaining_nodes_changes_no_bit(serve, small, monkeypatch):
+    results = []
+    for is_disabled in "01":
+        monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", is_disabled)
+        with serve(small.target, threads=3) as server:
+            results.append([server.log_probabilities(list(range(4, end)), tiny.VOCAB) for end in (100, 101, 109)])
+    assert all((chained == apart).all() for chained, apart in zip(*results, strict=True))

@@ -1,13 +1,14 @@
 // Attention that reads each key and value once for all the queries that share them.
 //
-// The columns that a run of tokens can see are cut into spans. A span's keys, then its values, are widened strip by
-// strip into a small buffer, and all queries pass over each strip. Masked columns add exact zeros, so a query's result
+// The columns that a run of tokens can see are cut into spans. A span's keys and values are rounded to 16-bit words
+// and laid out in strips, and all queries pass over each strip. Masked columns add exact zeros, so a query's result
 // does not depend on the tokens after it.
 #include "kernels.h"
 
 #if DSPARK_SIMD
 
-#    include "simd.h"
+#    include "attention-tile.h"
+#    include "attention-words.h"
 
 #    include <algorithm>
 #    include <cmath>
@@ -18,9 +19,8 @@ using namespace simd;
 
 namespace {
 
-constexpr int      STRIP       = 2 * LANES;  // keys, or elements of the values, side by side in a strip
-constexpr int      TURN        = 32;         // steps of a product between prefetches
-constexpr uint16_t HALF_MASKED = 0xfc00;     // minus infinity
+constexpr uint16_t HALF_MASKED = 0xfc00;       // minus infinity
+constexpr float    LOG2_E      = 1.44269504f;  // scores are kept as powers of 2
 
 // A partial result is head_size weighted sums, then these two.
 enum { PEAK, WEIGHT, PARTIAL_EXTRA = 16 };
@@ -34,12 +34,18 @@ int max_spans(const attention & a) {
 }
 
 struct workspace {
-    float *   queries;  // [query][head_size], scaled
-    float *   scores;   // [query][SPAN_KEYS]
-    float *   strip;    // [head_size or SPAN_KEYS][STRIP]
-    float *   span;     // [query] partial results
-    float *   total;    // [query] partial results
-    int32_t * columns;  // those that the run can see
+    int32_t * queries;        // [query][head_size / 2] pairs of words
+    float *   query_scales;   // [query]
+    float *   scores;         // [query][SPAN_KEYS]
+    int32_t * weights;        // [query][SPAN_KEYS / 2] pairs of words
+    float *   weight_scales;  // [query]
+    float *   rows;           // [STRIP][head_size], widened from the cache
+    int32_t * key_pairs;      // [STRIP][head_size / 2]
+    ints *    key_strip;      // [head_size / 2][2]
+    ints *    value_strips;   // [head_size / STRIP][SPAN_KEYS / 2][2]
+    float *   span;           // [query] partial results
+    float *   total;          // [query] partial results
+    int32_t * columns;        // those that the run can see
     size_t    n_bytes = 0;
 
     workspace(const attention & a, char * scratch) {
@@ -48,117 +54,45 @@ struct workspace {
             pointer = scratch ? reinterpret_cast<decltype(+pointer)>(scratch + n_bytes) : nullptr;
             n_bytes += (count * sizeof(*pointer) + 63) / 64 * 64;
         };
-        take(queries, n_queries * a.head_size);
+        take(queries, n_queries * a.head_size / 2);
+        take(query_scales, n_queries);
         take(scores, n_queries * SPAN_KEYS);
-        take(strip, std::max(a.head_size, SPAN_KEYS) * STRIP);
+        take(weights, n_queries * SPAN_KEYS / 2);
+        take(weight_scales, n_queries);
+        take(rows, STRIP * a.head_size);
+        take(key_pairs, STRIP * a.head_size / 2);
+        take(key_strip, a.head_size);
+        take(value_strips, a.head_size / STRIP * SPAN_KEYS);
         take(span, n_queries * partial_size(a));
         take(total, n_queries * partial_size(a));
         take(columns, a.n_columns);
     }
 };
 
-// Cache rows that are needed soon. Fetched a few at a time between products, they arrive while the core is busy.
-struct upcoming {
-    const char * const * next;
-    const char * const * end;
-    int                  row_bytes;
-    int                  per_turn = 0;
-
-    DSPARK_INLINE void fetch(int n_rows) {
-        for (; n_rows > 0 && next < end; --n_rows, ++next) {
-            for (int line = 0; line < row_bytes; line += 64) {
-                prefetch(*next + line);
-            }
-        }
-    }
-};
-
-// out[row][0..STRIP) = the sum over i of left[row][i] * strip[i][0..STRIP)
-template <int ROWS>
-void multiply_tile(const float * left,
-                   int           left_stride,
-                   const float * strip,
-                   int           depth,
-                   float *       out,
-                   int           out_stride,
-                   upcoming &    ahead) {
-    floats sums[ROWS][2];
-    DSPARK_UNROLL
-    for (int row = 0; row < ROWS; ++row) {
-        sums[row][0] = sums[row][1] = splat(0.0f);
-    }
-    for (int turn = 0; turn < depth; turn += TURN) {
-        ahead.fetch(ahead.per_turn);
-        for (int i = turn, end = std::min(turn + TURN, depth); i < end; ++i) {
-            const floats low  = load(strip + i * STRIP);
-            const floats high = load(strip + i * STRIP + LANES);
-            DSPARK_UNROLL
-            for (int row = 0; row < ROWS; ++row) {
-                const floats x = splat(left[row * left_stride + i]);
-                sums[row][0]   = fma(x, low, sums[row][0]);
-                sums[row][1]   = fma(x, high, sums[row][1]);
-            }
-        }
-    }
-    DSPARK_UNROLL
-    for (int row = 0; row < ROWS; ++row) {
-        store(out + row * out_stride, sums[row][0]);
-        store(out + row * out_stride + LANES, sums[row][1]);
-    }
-}
-
-void multiply_strip(const float * left,
-                    int           left_stride,
-                    int           n_rows,
-                    const float * strip,
-                    int           depth,
-                    float *       out,
-                    int           out_stride,
-                    upcoming      ahead) {
-    static constexpr decltype(&multiply_tile<1>) tiles[] = { multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
-                                                             multiply_tile<4>, multiply_tile<5>, multiply_tile<6> };
-    int                                          n_tiles = (n_rows + 5) / 6;
-    const int                                    n_turns = n_tiles * ((depth + TURN - 1) / TURN);
-    ahead.per_turn                                       = (ahead.end - ahead.next + n_turns - 1) / n_turns;
-
-    // even tiles: one with few rows would wait on its own sums
-    for (int row = 0; n_tiles > 0; --n_tiles) {
-        const int rows = (n_rows - row) / n_tiles;
-        tiles[rows - 1](left + row * left_stride, left_stride, strip, depth, out + row * out_stride, out_stride, ahead);
-        row += rows;
-    }
-}
-
-// Element i of STRIP keys becomes row i of the strip.
-void transpose_keys(const char * const * keys, int head_size, float * strip) {
-    for (int first = 0; first < STRIP; first += 8) {
-        for (int i = 0; i < head_size; i += 16) {
-            transpose_halves(keys + first, 2 * i, strip + i * STRIP + first, STRIP);
-        }
-    }
-}
-
-// Turns one query's scores into weights, and notes their peak and sum.
-void weigh(float * scores, const float * mask, int n_scores, float * extra) {
+// Turns one query's dot products into scores, and returns the highest.
+DSPARK_INLINE float score(float * scores, int count, float query_scale, const float * key_scales, const float * bias) {
     floats peaks = splat(-INFINITY);
-    for (int i = 0; i < n_scores; i += LANES) {
-        const floats masked = add(load(scores + i), load(mask + i));
+    for (int i = 0; i < count; i += LANES) {
+        const floats masked = fma(mul(load(scores + i), load(key_scales + i)), splat(query_scale), load(bias + i));
         store(scores + i, masked);
         peaks = max(peaks, masked);
     }
-    extra[PEAK] = std::max(max8(half_of(peaks, 0)), max8(half_of(peaks, HALVES - 1)));
+    return max_lanes(peaks);
+}
 
-    const floats peak = splat(extra[PEAK] == -INFINITY ? 0.0f : extra[PEAK]);
-    floats       sums = splat(0.0f);
-    for (int i = 0; i < n_scores; i += LANES) {
-        const floats weights = exp_negative(sub(load(scores + i), peak));
-        store(scores + i, weights);
-        sums = add(sums, weights);
+// Turns scores into the weights of the values' words, and returns the softmax's denominator.
+DSPARK_INLINE float weigh(float * scores, int count, float peak, const float * value_scales, float & sum_of_squares) {
+    const floats top  = splat(peak == -INFINITY ? 0.0f : peak);
+    floats       sums = splat(0.0f), squares = splat(0.0f);
+    for (int i = 0; i < count; i += LANES) {
+        const floats share  = exp2_negative(sub(load(scores + i), top));
+        const floats weight = mul(share, load(value_scales + i));
+        store(scores + i, weight);
+        sums    = add(sums, share);
+        squares = fma(weight, weight, squares);
     }
-    extra[WEIGHT] = 0.0f;
-    for (int h = 0; h < HALVES; ++h) {
-        extra[WEIGHT] += sum8(half_of(sums, h));
-    }
+    sum_of_squares = sum_lanes(squares);
+    return sum_lanes(sums);
 }
 
 void merge(float * total, const float * span, int head_size) {
@@ -171,7 +105,7 @@ void merge(float * total, const float * span, int head_size) {
         std::copy(span, span + head_size + WEIGHT + 1, total);
         return;
     }
-    const float decay    = std::exp(-std::fabs(extra[PEAK] - span_extra[PEAK]));
+    const float decay    = std::exp2(-std::fabs(extra[PEAK] - span_extra[PEAK]));
     const float old_part = extra[PEAK] < span_extra[PEAK] ? decay : 1.0f;
     const float new_part = extra[PEAK] < span_extra[PEAK] ? 1.0f : decay;
     for (int i = 0; i < head_size; i += LANES) {
@@ -182,8 +116,8 @@ void merge(float * total, const float * span, int head_size) {
 }
 
 void write_output(const attention & a, int query, const float * total) {
-    float *    out          = reinterpret_cast<float *>(a.outputs + query / a.n_heads * a.output_token_stride) +
-                              query % a.n_heads * a.head_size;
+    float * out = reinterpret_cast<float *>(a.outputs + query / a.n_heads * a.output_token_stride) +
+                  query % a.n_heads * a.head_size;
     const bool sees_nothing = total[a.head_size + PEAK] == -INFINITY;
     for (int i = 0; i < a.head_size; i += LANES) {
         store(out + i, sees_nothing ? splat(0.0f) : mul(load(total + i), splat(1.0f / total[a.head_size + WEIGHT])));
@@ -219,10 +153,15 @@ struct run {
         for (int query = 0; query < n_queries(); ++query) {
             const char * source = a.queries + (first_token + query / a.n_heads) * a.query_token_stride +
                                   query % a.n_heads * a.query_head_stride;
-            for (int i = 0; i < a.head_size; i += LANES) {
-                store(w.queries + query * a.head_size + i,
-                      mul(load(reinterpret_cast<const float *>(source) + i), splat(a.scale)));
-            }
+            const float * values = reinterpret_cast<const float *>(source);
+            const auto    block  = [&](int first) {
+                return [=](int i) {
+                    return load(values + first + i);
+                };
+            };
+            const rounding r(widen_row(block, a.head_size, w.rows), FULL_NORM);
+            round_row(w.rows, a.head_size, r.inverse, w.queries + query * a.head_size / 2);
+            w.query_scales[query] = r.scale * a.scale * LOG2_E;
         }
     }
 
@@ -242,9 +181,9 @@ struct run {
         int          count;
         int          row_bytes;
 
-        span_rows(const run & r, int span, const char * cache, size_t stride) :
+        span_rows(const run & r, int span, const char * cache, size_t stride, cache_type type) :
             count(std::clamp(r.n_visible - span * SPAN_KEYS, 0, SPAN_KEYS)),
-            row_bytes(2 * r.a.head_size) {
+            row_bytes(cache_row_bytes(type, r.a.head_size)) {
             for (int i = 0; i < count; ++i) {
                 const int column = r.w.columns[span * SPAN_KEYS + i];
                 rows[i]          = cache + (r.a.cells ? r.a.cells[column] : column) * stride;
@@ -257,47 +196,81 @@ struct run {
         }
     };
 
-    void score_keys(const span_rows & keys, const span_rows & values) const {
+    span_rows keys_of(int span) const { return { *this, span, a.keys, a.key_stride, a.key_type }; }
+
+    // Fills w.scores with the dot products of the queries' and the keys' words.
+    void multiply_keys(const span_rows & keys, const span_rows & values, float * scales) const {
+        const int n_pairs = a.head_size / 2;
         for (int key = 0; key < keys.count; key += STRIP) {
-            transpose_keys(keys.rows + key, a.head_size, w.strip);
-            multiply_strip(w.queries, a.head_size, n_queries(), w.strip, a.head_size, w.scores + key, SPAN_KEYS,
-                           values.part(key, key + STRIP));
+            float inverses[STRIP];
+            widen_rows(a.key_type, keys.rows + key, a.head_size, FULL_NORM, w.rows, scales + key, inverses);
+            lay_out_keys(w.rows, inverses, a.head_size, w.key_pairs, w.key_strip);
+            multiply_strip({ w.queries, n_pairs, nullptr, w.key_strip, n_pairs, w.scores + key, SPAN_KEYS },
+                           n_queries(), values.part(key, key + STRIP));
         }
     }
 
-    void sum_values(const span_rows & values, const span_rows & next_keys, float * out) const {
-        for (int i = 0; i < a.head_size; i += STRIP) {
-            for (int key = 0; key < values.count; ++key) {
-                for (int part = 0; part < STRIP; part += LANES) {
-                    store(w.strip + key * STRIP + part,
-                          widen_halves([&](int h) { return load128(values.rows[key] + 2 * (i + part + 8 * h)); }));
-                }
-            }
-            multiply_strip(w.scores, SPAN_KEYS, n_queries(), w.strip, values.count, out + i, partial_size(a),
-                           next_keys.part(i * SPAN_KEYS / a.head_size, (i + STRIP) * SPAN_KEYS / a.head_size));
+    void round_values(const span_rows & values, float * scales) const {
+        for (int key = 0; key < values.count; key += STRIP) {
+            float inverses[STRIP];
+            widen_rows(a.value_type, values.rows + key, a.head_size, VALUE_NORM, w.rows, scales + key, inverses);
+            lay_out_values(w.rows, inverses, a.head_size, w.value_strips + key, SPAN_KEYS);
         }
+    }
+
+    // One token's mask over a span, padded with masked columns.
+    void read_bias(int token, int span, int n_keys, float * bias) const {
+        const int32_t * columns = w.columns + span * SPAN_KEYS;
+        int             key     = 0;
+        if (columns[n_keys - 1] - columns[0] == n_keys - 1) {
+            for (const uint16_t * halves = mask(token) + columns[0]; key + LANES <= n_keys; key += LANES) {
+                store(bias + key,
+                      mul(widen_halves([&](int h) { return load128(halves + key + 8 * h); }), splat(LOG2_E)));
+            }
+        }
+        for (; key < n_keys; ++key) {
+            bias[key] = half_to_float(mask(token)[columns[key]]) * LOG2_E;
+        }
+        std::fill(bias + n_keys, bias + SPAN_KEYS, -INFINITY);
     }
 
     // Writes one partial result per query. `is_first` if this thread did not do the span before it.
     void attend_span(int span, bool is_first, float * out) const {
-        const span_rows keys(*this, span, a.keys, a.key_stride);
-        const span_rows values(*this, span, a.values, a.value_stride);
-        const int       first    = span * SPAN_KEYS;
-        const int       n_keys   = keys.count;
-        const int       n_padded = (n_keys + STRIP - 1) / STRIP * STRIP;
+        const span_rows keys = keys_of(span), next_keys = keys_of(span + 1);
+        const span_rows values(*this, span, a.values, a.value_stride, a.value_type);
+        const int       n_padded = (keys.count + STRIP - 1) / STRIP * STRIP;
+        const auto      extra    = [&](int query) {
+            return out + query * partial_size(a) + a.head_size;
+        };
 
-        keys.part(0, is_first ? n_keys : 0).fetch(n_keys);
-        score_keys(keys, values);
-        for (int token = first_token, query = 0; token < end_token; ++token) {
-            float bias[SPAN_KEYS];
-            for (int key = 0; key < n_padded; ++key) {
-                bias[key] = key < n_keys ? half_to_float(mask(token)[w.columns[first + key]]) : -INFINITY;
+        float key_scales[SPAN_KEYS], value_scales[SPAN_KEYS], bias[SPAN_KEYS];
+        keys.part(0, is_first ? keys.count : 0).fetch(keys.count);
+        multiply_keys(keys, values, key_scales);
+        round_values(values, value_scales);
+
+        // Each pass ends in a reduction, which overlaps with the next head's pass.
+        for (int token = first_token, first = 0; token < end_token; ++token, first += a.n_heads) {
+            read_bias(token, span, keys.count, bias);
+            for (int query = first; query < first + a.n_heads; ++query) {
+                extra(query)[PEAK] =
+                    score(w.scores + query * SPAN_KEYS, n_padded, w.query_scales[query], key_scales, bias);
             }
-            for (int head = 0; head < a.n_heads; ++head, ++query) {
-                weigh(w.scores + query * SPAN_KEYS, bias, n_padded, out + query * partial_size(a) + a.head_size);
+            for (int query = first; query < first + a.n_heads; ++query) {
+                extra(query)[WEIGHT] = weigh(w.scores + query * SPAN_KEYS, n_padded, extra(query)[PEAK], value_scales,
+                                             w.weight_scales[query]);
+            }
+            for (int query = first; query < first + a.n_heads; ++query) {
+                const rounding r(w.weight_scales[query], WEIGHT_NORM);
+                round_row(w.scores + query * SPAN_KEYS, n_padded, r.inverse, w.weights + query * SPAN_KEYS / 2);
+                w.weight_scales[query] = r.scale;
             }
         }
-        sum_values(values, span_rows(*this, span + 1, a.keys, a.key_stride), out);
+        for (int i = 0; i < a.head_size; i += STRIP) {
+            multiply_strip({ w.weights, SPAN_KEYS / 2, w.weight_scales, w.value_strips + i / STRIP * SPAN_KEYS,
+                             n_padded / 2, out + i, partial_size(a) },
+                           n_queries(),
+                           next_keys.part(i * SPAN_KEYS / a.head_size, (i + STRIP) * SPAN_KEYS / a.head_size));
+        }
     }
 
     void clear(float * out) const {

@@ -13,6 +13,11 @@ bool ggml_cpu_dspark_forbids_repacking(const struct ggml_tensor * op);
 bool ggml_cpu_dspark_work_size(int n_threads, const struct ggml_tensor * op, size_t * size);
 bool ggml_cpu_dspark_compute_forward(const struct ggml_compute_params * params, struct ggml_tensor * op);
 
+// Computes the node at `index` with some that follow it, and returns how many nodes to skip. 0 if it did nothing.
+int ggml_cpu_dspark_compute_fused(const struct ggml_compute_params * params,
+                                  const struct ggml_cgraph *         graph,
+                                  int                                index);
+
 #ifdef __cplusplus
 }
 #endif

@@ -53,10 +53,12 @@ void quantize_inputs(const product & p, int64_t token, const float * values, int
 void multiply_rows(const product & p, int64_t row_begin, int64_t row_end);
 
 //
-// Attention over an F16 cache (SIMD only)
+// Attention (SIMD only)
 //
 
 constexpr int SPAN_KEYS = 128;  // keys that are weighed together; spans are merged in order
+
+enum class cache_type { f16, q8_0 };
 
 // The query heads that share one KV head, for a run of tokens. Strides are in bytes.
 struct attention {
@@ -77,6 +79,8 @@ struct attention {
     float           scale;
     char *          outputs;    // [n_tokens][n_heads][head_size]
     size_t          output_token_stride;
+    cache_type      key_type;
+    cache_type      value_type;
 };
 
 size_t attention_scratch_bytes(const attention & a);

@@ -25,13 +25,9 @@ template <typename Input> void pair_up(Input * tile, int token, int n_tokens) {
     }
 }
 
-// `before` and `sums` are [2][TOKENS]. An odd last token is left to the caller.
+// An odd last token is left to the caller.
 template <int BITS, int TOKENS, typename Block, typename Input>
-DSPARK_INLINE void add_blocks(const Block *          first,
-                              const Block *          second,
-                              const Input *          x,
-                              const floats * const * before,
-                              floats * const *       sums) {
+DSPARK_INLINE void add_blocks(const Block * first, const Block * second, const Input * x, floats (*sums)[TOKENS]) {
     const Block * const blocks[2] = { first, second };
 
     DSPARK_UNROLL
@@ -74,7 +70,7 @@ DSPARK_INLINE void add_blocks(const Block *          first,
             for (int i = 0; i < 4; ++i) {
                 const int         row = i / 2, token = pair + i % 2;
                 const float32x4_t scale = vmulq_f32(scales[row], vld1q_f32(x[token].scales + 4 * half));
-                sums[row][token].*part  = vfmaq_f32(before[row][token].*part, scale, vcvtq_f32_s32(dots[i]));
+                sums[row][token].*part  = vfmaq_f32(sums[row][token].*part, scale, vcvtq_f32_s32(dots[i]));
             }
         }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels.h"
+#include "product-inputs.h"
 #include "simd.h"
 
 #include <algorithm>
@@ -19,15 +20,15 @@ template <int BITS> struct kernel {
     struct input {
         int32_t steps[8];
         float   scale;
-        int32_t start;  // takes the zero point out
+        int32_t offset;  // takes the zero point out
     };
 
-    static void quantize(const float * values, input * tile, int token, int /*n_tokens*/) {
-        input &           out = tile[token];
+    static void quantize(const float * values, const input_tile<input> & tile, int64_t block, int token) {
+        input &           out = tile.at(block)[token];
         const quantized32 q   = quantize32(values);
         memcpy(out.steps, q.codes, sizeof(out.steps));
-        out.scale = q.scale;
-        out.start = -ZERO * q.sum;
+        out.scale  = q.scale;
+        out.offset = -ZERO * q.sum;
     }
 
     static DSPARK_INLINE void unpack(const char * const * rows, size_t block, ints * steps) {
@@ -84,12 +85,13 @@ template <int BITS> struct kernel {
                     widen_halves([&](int h) { return gather_halves(rows + 8 * h, block * BLOCK_BYTES); });
 
                 const input * x = inputs + block * TOKENS;
-                for_each_dot<BITS, TOKENS>(
-                    steps, [&](int token) { return splat32(ZERO == 0 ? 0 : x[token].start); },
-                    [&](int token, int step) { return splat32(x[token].steps[step]); },
-                    [&](int token, ints dot) {
-                        sums[token] = fma(mul(scales, splat(x[token].scale)), to_floats(dot), sums[token]);
-                    });
+                for_each_dot<BITS, 1, TOKENS>([&](int, int step) { return steps[step]; },
+                                              [&](int token, int step) { return splat32(x[token].steps[step]); },
+                                              [&](int, int token, ints dots) {
+                                                  dots = ZERO == 0 ? dots : add32(dots, splat32(x[token].offset));
+                                                  sums[token] = fma(mul(scales, splat(x[token].scale)), to_floats(dots),
+                                                                    sums[token]);
+                                              });
             }
             for (int token = 0; token < TOKENS; ++token) {
                 store_first(outputs + token * p.n_rows + row, sums[token], n_rows - row);

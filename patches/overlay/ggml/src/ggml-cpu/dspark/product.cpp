@@ -27,15 +27,6 @@ template <typename Visit> auto with_kernel(weight_type type, Visit visit) {
     }
 }
 
-// The inputs of the tile that starts at `token`, laid out as [block][token of the tile].
-template <typename Kernel> typename Kernel::input * tile_at(const product & p, int64_t token) {
-    return reinterpret_cast<typename Kernel::input *>(p.inputs) + token * (p.width / Kernel::BLOCK_VALUES);
-}
-
-int tile_size(const product & p, int64_t token) {
-    return static_cast<int>(std::min<int64_t>(TILE_TOKENS, p.n_tokens - token));
-}
-
 template <typename Kernel> void multiply(const product & p, int64_t row_begin, int64_t row_end) {
     static constexpr decltype(&Kernel::template panel<1>) panels[TILE_TOKENS] = {
         Kernel::template panel<1>, Kernel::template panel<2>, Kernel::template panel<3>, Kernel::template panel<4>,
@@ -47,11 +38,12 @@ template <typename Kernel> void multiply(const product & p, int64_t row_begin, i
     for (int64_t band_begin = row_begin; band_begin < row_end; band_begin += band) {
         const int64_t band_end = std::min(band_begin + band, row_end);
         for (int64_t token = 0; token < p.n_tokens; token += TILE_TOKENS) {
+            const input_tile<typename Kernel::input> tile(p, token, Kernel::BLOCK_VALUES);
             for (int64_t row = band_begin; row < band_end; row += PANEL_ROWS) {
                 const char * first = p.weights + row * p.row_bytes;
                 const char * ahead = first + (token > 0 ? 0 : std::max(PREFETCH_BYTES, PANEL_ROWS * p.row_bytes));
-                panels[tile_size(p, token) - 1](p, first, std::min<int64_t>(PANEL_ROWS, band_end - row),
-                                                tile_at<Kernel>(p, token), p.outputs + token * p.n_rows + row, ahead);
+                panels[tile.n_tokens - 1](p, first, std::min<int64_t>(PANEL_ROWS, band_end - row), tile.at(0),
+                                          p.outputs + token * p.n_rows + row, ahead);
             }
         }
     }
@@ -71,11 +63,9 @@ size_t product_input_bytes(weight_type type, int64_t width, int64_t n_tokens) {
 
 void quantize_inputs(const product & p, int64_t token, const float * values, int64_t begin, int64_t end) {
     with_kernel(p.type, [&](auto kernel) {
-        const int64_t first    = token - token % TILE_TOKENS;
-        auto *        inputs   = tile_at<decltype(kernel)>(p, first);
-        const int     n_tokens = tile_size(p, first);
+        const input_tile<typename decltype(kernel)::input> tile(p, token - token % TILE_TOKENS, kernel.BLOCK_VALUES);
         for (int64_t at = begin; at < end; at += kernel.BLOCK_VALUES) {
-            kernel.quantize(values + at, inputs + at / kernel.BLOCK_VALUES * n_tokens, token - first, n_tokens);
+            kernel.quantize(values + at, tile, at / kernel.BLOCK_VALUES, token % TILE_TOKENS);
         }
     });
 }

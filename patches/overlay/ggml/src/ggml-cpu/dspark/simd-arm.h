@@ -17,9 +17,11 @@ struct floats {
 
 #ifdef __ARM_FEATURE_MATMUL_INT8
 #    define DSPARK_I8MM
-constexpr const char * VARIANT = "neon-i8mm";
+constexpr const char * VARIANT   = "neon-i8mm";
+constexpr int          TILE_ROWS = 2;
 #else
-constexpr const char * VARIANT = "neon-dotprod";
+constexpr const char * VARIANT   = "neon-dotprod";
+constexpr int          TILE_ROWS = 1;
 #endif
 
 constexpr int  HALVES       = 1;
@@ -59,12 +61,16 @@ DSPARK_INLINE floats fma(floats a, floats b, floats c) { return { vfmaq_f32(c.lo
 DSPARK_INLINE floats to_floats(ints v)                 { return { vcvtq_f32_s32(v.low), vcvtq_f32_s32(v.high) }; }
 DSPARK_INLINE ints   splat32(int32_t x)                { return { vdupq_n_s32(x), vdupq_n_s32(x) }; }
 DSPARK_INLINE ints   splat8(int8_t x)                  { return { vreinterpretq_s32_s8(vdupq_n_s8(x)), vreinterpretq_s32_s8(vdupq_n_s8(x)) }; }
+DSPARK_INLINE ints   as_ints(floats v)                 { return { vreinterpretq_s32_f32(v.low), vreinterpretq_s32_f32(v.high) }; }
+DSPARK_INLINE ints   add32(ints a, ints b)             { return { vaddq_s32(a.low, b.low), vaddq_s32(a.high, b.high) }; }
+DSPARK_INLINE ints   pair_words(ints a, ints b)        { return { vsliq_n_s32(a.low, b.low, 16), vsliq_n_s32(a.high, b.high, 16) }; }
 DSPARK_INLINE ints   mul32(ints a, ints b)             { return { vmulq_s32(a.low, b.low), vmulq_s32(a.high, b.high) }; }
 DSPARK_INLINE ints   bit_and(ints a, ints b)           { return { vandq_s32(a.low, b.low), vandq_s32(a.high, b.high) }; }
 DSPARK_INLINE ints   bit_or(ints a, ints b)            { return { vorrq_s32(a.low, b.low), vorrq_s32(a.high, b.high) }; }
 DSPARK_INLINE ints   bit_xor(ints a, ints b)           { return { veorq_s32(a.low, b.low), veorq_s32(a.high, b.high) }; }
 DSPARK_INLINE ints   shift_left(ints v, int bits)      { return { shift_words(v.low, bits), shift_words(v.high, bits) }; }
 DSPARK_INLINE ints   shift_right(ints v, int bits)     { return shift_left(v, -bits); }
+
 // clang-format on
 
 DSPARK_INLINE uint16x8_t gather_halves(const char * const * rows, size_t offset) {
@@ -90,8 +96,23 @@ template <typename Half> DSPARK_INLINE floats widen_halves(Half half) {
     return { widen(vget_low_u16(halves)), widen(vget_high_u16(halves)) };
 }
 
-DSPARK_INLINE floats widen_words(ints v) {
-    return { widen(vmovn_u32(vreinterpretq_u32_s32(v.low))), widen(vmovn_u32(vreinterpretq_u32_s32(v.high))) };
+DSPARK_INLINE floats widen_bytes(const char * p) {
+    const int16x8_t words = vmovl_s8(vld1_s8(reinterpret_cast<const int8_t *>(p)));
+    return to_floats({ vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words) });
+}
+
+template <typename End> DSPARK_INLINE floats group_offsets(End end) {
+    const auto two_blocks = [&](int first) {
+        const auto tail = [&](int block) {
+            return vld1_u8(reinterpret_cast<const uint8_t *>(end(0, block) - 8));
+        };
+        const uint8x16_t tails  = vcombine_u8(tail(first), tail(first + 1));
+        const uint8x8_t  scales = vqtbl1_u8(tails, uint8x8_t{ 2, 3, 4, 5, 10, 11, 12, 13 });
+        const uint8x16_t zeros =
+            vqtbl1q_u8(tails, uint8x16_t{ 6, 255, 255, 255, 7, 255, 255, 255, 14, 255, 255, 255, 15, 255, 255, 255 });
+        return vmulq_f32(widen(vreinterpret_u16_u8(scales)), vcvtq_f32_u32(vreinterpretq_u32_u8(zeros)));
+    };
+    return { two_blocks(0), two_blocks(2) };
 }
 
 template <typename Vector> DSPARK_INLINE floats sum_halves(Vector vector) {
@@ -108,22 +129,30 @@ template <typename Vector> DSPARK_INLINE void pin(Vector & v) {
     asm volatile("" : "+w"(v.low), "+w"(v.high));
 }
 
-template <int BITS, int TOKENS, typename Start, typename Input, typename Finish>
-DSPARK_INLINE void for_each_dot(const ints * codes, Start start, Input input, Finish finish) {
-    const auto dot = [](int32x4_t sum, int32x4_t a, int32x4_t b) {
-        return vdotq_s32(sum, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b));
-    };
-    DSPARK_UNROLL
-    for (int token = 0; token < TOKENS; ++token) {
-        ints sum = start(token);
-        DSPARK_UNROLL
-        for (int step = 0; step < 8; ++step) {
-            const ints x = input(token, step);
-            sum          = { dot(sum.low, codes[step].low, x.low), dot(sum.high, codes[step].high, x.high) };
-        }
-        pin(sum);
-        finish(token, sum);
+template <int BITS> struct byte_dot {
+    static constexpr int STEPS = 1;
+
+    static DSPARK_INLINE ints add(ints sum, int first, const ints * codes, const ints * inputs) {
+        const auto dot = [&](int32x4_t before, int32x4_t a, int32x4_t b) {
+            return vdotq_s32(first == 0 ? vdupq_n_s32(0) : before, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b));
+        };
+        return { dot(sum.low, codes[0].low, inputs[0].low), dot(sum.high, codes[0].high, inputs[0].high) };
     }
+
+    static DSPARK_INLINE ints total(ints sum) { return sum; }
+};
+
+// NEON has no product of 16-bit pairs, so one register takes the first value of every pair, and one the second.
+DSPARK_INLINE ints word_columns(ints pairs) {
+    const int16x8x2_t apart = vuzpq_s16(vreinterpretq_s16_s32(pairs.low), vreinterpretq_s16_s32(pairs.high));
+    return { vreinterpretq_s32_s16(apart.val[0]), vreinterpretq_s32_s16(apart.val[1]) };
+}
+
+DSPARK_INLINE ints add_word_dots(ints sum, ints columns, int32_t pair) {
+    const int16x4_t both  = vreinterpret_s16_s32(vdup_n_s32(pair));
+    const int16x8_t first = vreinterpretq_s16_s32(columns.low), second = vreinterpretq_s16_s32(columns.high);
+    return { vmlal_lane_s16(vmlal_lane_s16(sum.low, vget_low_s16(first), both, 0), vget_low_s16(second), both, 1),
+             vmlal_high_lane_s16(vmlal_high_lane_s16(sum.high, first, both, 0), second, both, 1) };
 }
 
 // Lane r of out[i] is lane i of row(r).
@@ -142,19 +171,6 @@ DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, int
     transpose4([&](int r) { return load_words(rows[r + 4], offset); }, high);
     for (int i = 0; i < 4; ++i) {
         out[i] = { low[i], high[i] };
-    }
-}
-
-DSPARK_INLINE void transpose_halves(const char * const * rows, size_t offset, float * out, int stride) {
-    DSPARK_UNROLL
-    for (int first = 0; first < 16; first += 8) {
-        ints pairs[4];
-        transpose_words(rows, offset + 2 * first, pairs);
-        DSPARK_UNROLL
-        for (int i = 0; i < 4; ++i) {
-            store(out + (first + 2 * i) * stride, widen_words(pairs[i]));
-            store(out + (first + 2 * i + 1) * stride, widen_words(shift_right(pairs[i], 16)));
-        }
     }
 }
 

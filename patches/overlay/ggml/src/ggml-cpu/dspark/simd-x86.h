@@ -1,14 +1,17 @@
-// The vector operations for AVX-512 VNNI, AVX-VNNI and AVX2. Included by simd.h.
+// The vector operations for AVX2 and AVX-512, each with and without VNNI. Included by simd.h.
 #pragma once
 
 #ifdef DSPARK_EMULATE
 #    include DSPARK_EMULATE
 #else
 #    include <immintrin.h>
-#    if defined(__AVX512VNNI__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
-#        define DSPARK_AVX512_VNNI
+#    if defined(__AVX512BW__) && defined(__AVX512DQ__)
+#        define DSPARK_AVX512
+#        ifdef __AVX512VNNI__
+#            define DSPARK_VNNI
+#        endif
 #    elif defined(__AVXVNNI__)
-#        define DSPARK_AVX_VNNI
+#        define DSPARK_VNNI
 #    endif
 #endif
 
@@ -61,16 +64,22 @@ DSPARK_INLINE __m128i repeat_halves(const void * p) {
 }
 
 // A vector is one or two 256-bit halves. Where weights are loaded, each half holds another row.
-#ifdef DSPARK_AVX512_VNNI
+#ifdef DSPARK_AVX512
 
 #    define DSPARK_OP(name)   _mm512_##name
 #    define DSPARK_BITS(name) _mm512_##name##_si512
+#    define DSPARK_DOT(name)  _mm512_##name##_epi32
 
 using ints   = __m512i;
 using floats = __m512;
 
+#    ifdef DSPARK_VNNI
 constexpr const char * VARIANT = "avx512-vnni";
-constexpr int          HALVES  = 2;
+#    else
+constexpr const char * VARIANT = "avx512";
+#    endif
+constexpr int HALVES    = 2;
+constexpr int TILE_ROWS = 2;  // vectors of weights in a register tile of 8 tokens
 
 DSPARK_INLINE ints join(__m256i low, __m256i high) {
     return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
@@ -92,20 +101,32 @@ DSPARK_INLINE __m256 half_of(floats v, int half) {
     return half ? _mm256_castsi256_ps(_mm512_extracti64x4_epi64(_mm512_castps_si512(v), 1)) : _mm512_castps512_ps256(v);
 }
 
+// The bytes of `v`, negated where those of `signs` are negative.
+DSPARK_INLINE ints with_signs(ints v, ints signs) {
+    return _mm512_mask_sub_epi8(v, _mm512_movepi8_mask(signs), _mm512_setzero_si512(), v);
+}
+
+// The low 16 bits of each lane of `first`, below those of `second`.
+DSPARK_INLINE ints pair_words(ints first, ints second) {
+    return _mm512_mask_blend_epi16(0xaaaaaaaa, first, _mm512_slli_epi32(second, 16));
+}
+
 #else
 
 #    define DSPARK_OP(name)   _mm256_##name
 #    define DSPARK_BITS(name) _mm256_##name##_si256
+#    define DSPARK_DOT(name)  _mm256_##name##_avx_epi32
 
 using ints   = __m256i;
 using floats = __m256;
 
-#    ifdef DSPARK_AVX_VNNI
+#    ifdef DSPARK_VNNI
 constexpr const char * VARIANT = "avx-vnni";
 #    else
 constexpr const char * VARIANT = "avx2";
 #    endif
-constexpr int HALVES = 1;
+constexpr int HALVES    = 1;
+constexpr int TILE_ROWS = 1;
 
 template <typename Half> DSPARK_INLINE ints from_halves(Half half) {
     return half(0);
@@ -121,6 +142,14 @@ DSPARK_INLINE floats as_floats(ints v) {
 
 DSPARK_INLINE __m256 half_of(floats v, int) {
     return v;
+}
+
+DSPARK_INLINE ints with_signs(ints v, ints signs) {
+    return _mm256_sign_epi8(v, signs);
+}
+
+DSPARK_INLINE ints pair_words(ints first, ints second) {
+    return _mm256_blend_epi16(first, _mm256_slli_epi32(second, 16), 0xaa);
 }
 
 #endif
@@ -139,12 +168,15 @@ DSPARK_INLINE floats fma(floats a, floats b, floats c) { return DSPARK_OP(fmadd_
 DSPARK_INLINE floats to_floats(ints v)                 { return DSPARK_OP(cvtepi32_ps)(v); }
 DSPARK_INLINE ints   splat32(int32_t x)                { return DSPARK_OP(set1_epi32)(x); }
 DSPARK_INLINE ints   splat8(int8_t x)                  { return DSPARK_OP(set1_epi8)(x); }
+DSPARK_INLINE ints   as_ints(floats v)                 { return DSPARK_BITS(castps)(v); }
+DSPARK_INLINE ints   add32(ints a, ints b)             { return DSPARK_OP(add_epi32)(a, b); }
 DSPARK_INLINE ints   mul32(ints a, ints b)             { return DSPARK_OP(mullo_epi32)(a, b); }
 DSPARK_INLINE ints   bit_and(ints a, ints b)           { return DSPARK_BITS(and)(a, b); }
 DSPARK_INLINE ints   bit_or(ints a, ints b)            { return DSPARK_BITS(or)(a, b); }
 DSPARK_INLINE ints   bit_xor(ints a, ints b)           { return DSPARK_BITS(xor)(a, b); }
 DSPARK_INLINE ints   shift_left(ints v, int bits)      { return DSPARK_OP(slli_epi32)(v, bits); }
 DSPARK_INLINE ints   shift_right(ints v, int bits)     { return DSPARK_OP(srli_epi32)(v, bits); }
+
 // clang-format on
 
 // F16 values, 8 from each call of `half`.
@@ -152,12 +184,24 @@ template <typename Half> DSPARK_INLINE floats widen_halves(Half half) {
     return as_floats(from_halves([&](int h) { return _mm256_castps_si256(_mm256_cvtph_ps(half(h))); }));
 }
 
-// The F16 in the low half of each lane, whose high half is 0.
-DSPARK_INLINE floats widen_words(ints v) {
-    return widen_halves([&](int h) {
-        const __m256i words = _mm256_castps_si256(half_of(as_floats(v), h));
-        return _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
-    });
+// LANES signed bytes.
+DSPARK_INLINE floats widen_bytes(const char * p) {
+    return to_floats(from_halves(
+        [&](int h) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(p + 8 * h))); }));
+}
+
+// Scale times zero point, for the 8 groups of 4 blocks. end(half, block) is where a W4 or W6 block ends.
+template <typename End> DSPARK_INLINE floats group_offsets(End end) {
+    return as_floats(from_halves([&](int h) {
+        const auto tail = [&](int block) {
+            return _mm_loadl_epi64(reinterpret_cast<const __m128i *>(end(h, block) - 8));
+        };
+        const __m128i order  = _mm_setr_epi8(2, 3, 4, 5, 10, 11, 12, 13, 6, 7, 14, 15, 0, 0, 0, 0);
+        const __m128i first  = _mm_shuffle_epi8(_mm_unpacklo_epi64(tail(0), tail(1)), order);
+        const __m128i second = _mm_shuffle_epi8(_mm_unpacklo_epi64(tail(2), tail(3)), order);
+        const __m256  zeros  = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_unpackhi_epi32(first, second)));
+        return _mm256_castps_si256(_mm256_mul_ps(_mm256_cvtph_ps(_mm_unpacklo_epi64(first, second)), zeros));
+    }));
 }
 
 // Lane r is the sum of half r % HALVES of vector(r / HALVES).
@@ -166,8 +210,11 @@ template <typename Vector> DSPARK_INLINE floats sum_halves(Vector vector) {
         const auto row = [&](int r) {
             return half_of(vector((8 * h + r) / HALVES), r % HALVES);
         };
-        const __m256 low  = _mm256_hadd_ps(_mm256_hadd_ps(row(0), row(1)), _mm256_hadd_ps(row(2), row(3)));
-        const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(row(4), row(5)), _mm256_hadd_ps(row(6), row(7)));
+        const auto pairs = [](__m256 a, __m256 b) {  // what vhaddps gives, which is slow on AMD's cores
+            return _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
+        };
+        const __m256 low  = pairs(pairs(row(0), row(1)), pairs(row(2), row(3)));
+        const __m256 high = pairs(pairs(row(4), row(5)), pairs(row(6), row(7)));
         return _mm256_castps_si256(
             _mm256_add_ps(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21)));
     }));
@@ -180,69 +227,64 @@ template <typename Vector> DSPARK_INLINE void pin([[maybe_unused]] Vector & v) {
 #endif
 }
 
-#if defined(DSPARK_AVX512_VNNI) || defined(DSPARK_AVX_VNNI)
+// byte_dot<BITS> sums products of codes and signed bytes, four to a lane and step. add() takes STEPS steps at a time,
+// from `first` on, and total() turns the sum of 8 steps into 32-bit lanes.
+//
+// add_word_dots() adds to each lane its pair of 16-bit values, as word_columns() left it, times one other pair.
+#ifdef DSPARK_VNNI
 
 constexpr bool SIGNED_BYTES = false;  // 8-bit codes are made unsigned, like the shorter ones
 
-// For each token, calls finish(token, sums). A 32-bit lane of `sums` is that of start(token), plus the lane's 32
-// products of the bytes of codes[step] and input(token, step).
-template <int BITS, int TOKENS, typename Start, typename Input, typename Finish>
-DSPARK_INLINE void for_each_dot(const ints * codes, Start start, Input input, Finish finish) {
-    ints sums[TOKENS];
-    DSPARK_UNROLL
-    for (int step = 0; step < 8; ++step) {
-        DSPARK_UNROLL
-        for (int token = 0; token < TOKENS; ++token) {
-            const ints sum = step == 0 ? start(token) : sums[token];
-#    ifdef DSPARK_AVX_VNNI
-            sums[token] = _mm256_dpbusd_avx_epi32(sum, codes[step], input(token, step));
-#    else
-            sums[token] = _mm512_dpbusd_epi32(sum, codes[step], input(token, step));
-#    endif
-        }
+template <int BITS> struct byte_dot {
+    static constexpr int STEPS = 1;
+
+    static DSPARK_INLINE ints add(ints sum, int first, const ints * codes, const ints * inputs) {
+        return DSPARK_DOT(dpbusd)(first == 0 ? splat32(0) : sum, codes[0], inputs[0]);
     }
-    DSPARK_UNROLL
-    for (int token = 0; token < TOKENS; ++token) {
-        finish(token, sums[token]);
-    }
+
+    static DSPARK_INLINE ints total(ints sum) { return sum; }
+};
+
+DSPARK_INLINE ints add_word_dots(ints sum, ints columns, int32_t pair) {
+    return DSPARK_DOT(dpwssd)(sum, columns, splat32(pair));
 }
 
 #else
 
 constexpr bool SIGNED_BYTES = true;  // unsigned 8-bit codes would saturate vpmaddubsw
 
-template <int BITS, int TOKENS, typename Start, typename Input, typename Finish>
-DSPARK_INLINE void for_each_dot(const ints * codes, Start start, Input input, Finish finish) {
-    constexpr int RUN = BITS == 8 ? 1 : 8 >> (BITS - 4);  // steps whose products fit 16 bits together
+template <int BITS> struct byte_dot {
+    // Products are summed in 16 bits for as long as they fit, which for 4-bit codes is all 8 steps.
+    static constexpr int STEPS = BITS == 5 || BITS == 6 ? 2 : 1;
 
-    const auto products = [&](int token, int step) {
-        if constexpr (BITS == 8) {
-            return _mm256_maddubs_epi16(_mm256_abs_epi8(codes[step]),
-                                        _mm256_sign_epi8(input(token, step), codes[step]));
+    static DSPARK_INLINE ints widen(ints words) { return DSPARK_OP(madd_epi16)(words, DSPARK_OP(set1_epi16)(1)); }
+
+    static DSPARK_INLINE ints add(ints sum, int first, const ints * codes, const ints * inputs) {
+        ints words = BITS == 8 ?
+                         DSPARK_OP(maddubs_epi16)(DSPARK_OP(abs_epi8)(codes[0]), with_signs(inputs[0], codes[0])) :
+                         DSPARK_OP(maddubs_epi16)(codes[0], inputs[0]);
+        if constexpr (STEPS == 2) {
+            words = DSPARK_OP(add_epi16)(words, DSPARK_OP(maddubs_epi16)(codes[1], inputs[1]));
+        }
+        if constexpr (BITS == 4) {
+            return first == 0 ? words : DSPARK_OP(add_epi16)(sum, words);
         } else {
-            return _mm256_maddubs_epi16(codes[step], input(token, step));
+            return first == 0 ? widen(words) : add32(sum, widen(words));
         }
-    };
-
-    DSPARK_UNROLL
-    for (int token = 0; token < TOKENS; ++token) {
-        ints sum = start(token);
-        DSPARK_UNROLL
-        for (int first = 0; first < 8; first += RUN) {
-            ints narrow = products(token, first);
-            DSPARK_UNROLL
-            for (int step = first + 1; step < first + RUN; ++step) {
-                narrow = _mm256_add_epi16(narrow, products(token, step));
-                pin(narrow);
-            }
-            sum = _mm256_add_epi32(sum, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
-            pin(sum);
-        }
-        finish(token, sum);
     }
+
+    static DSPARK_INLINE ints total(ints sum) { return BITS == 4 ? widen(sum) : sum; }
+};
+
+DSPARK_INLINE ints add_word_dots(ints sum, ints columns, int32_t pair) {
+    return add32(sum, DSPARK_OP(madd_epi16)(columns, splat32(pair)));
 }
 
 #endif
+
+DSPARK_INLINE ints word_columns(ints pairs) {
+    return pairs;
+}
 
 // 16 bytes from each of LANES rows, as 4 vectors: lane r of out[i] holds bytes 4*i to 4*i + 3 of row r.
 DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, ints * out) {
@@ -260,34 +302,6 @@ DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, int
     out[1] = DSPARK_OP(unpackhi_epi64)(low01, low23);
     out[2] = DSPARK_OP(unpacklo_epi64)(high01, high23);
     out[3] = DSPARK_OP(unpackhi_epi64)(high01, high23);
-}
-
-// 16 F16 values from each of 8 rows. Value i of them all goes to out[i * stride], as 8 floats.
-DSPARK_INLINE void transpose_halves(const char * const * rows, size_t offset, float * out, int stride) {
-    __m256i pairs[8];
-    DSPARK_UNROLL
-    for (int k = 0; k < 8; k += 2) {
-        const __m256i even = load256(rows[k] + offset);
-        const __m256i odd  = load256(rows[k + 1] + offset);
-        pairs[k]           = _mm256_unpacklo_epi16(even, odd);
-        pairs[k + 1]       = _mm256_unpackhi_epi16(even, odd);
-    }
-    const auto put = [&](int element, __m256i halves) {
-        float * to = out + element * stride;
-        _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
-        _mm256_storeu_ps(to + 8 * stride, _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)));
-    };
-    const auto put_two = [&](int element, __m256i rows_0_to_3, __m256i rows_4_to_7) {
-        put(element, _mm256_unpacklo_epi64(rows_0_to_3, rows_4_to_7));
-        put(element + 1, _mm256_unpackhi_epi64(rows_0_to_3, rows_4_to_7));
-    };
-    DSPARK_UNROLL
-    for (int k = 0; k < 2; ++k) {
-        put_two(4 * k, _mm256_unpacklo_epi32(pairs[k], pairs[k + 2]),
-                _mm256_unpacklo_epi32(pairs[k + 4], pairs[k + 6]));
-        put_two(4 * k + 2, _mm256_unpackhi_epi32(pairs[k], pairs[k + 2]),
-                _mm256_unpackhi_epi32(pairs[k + 4], pairs[k + 6]));
-    }
 }
 
 DSPARK_INLINE quantized32 quantize32(const float * values) {

@@ -1,6 +1,7 @@
 // The vector operations that the kernels are written in: those of this processor, and what is built from them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <initializer_list>
@@ -51,21 +52,70 @@ DSPARK_INLINE void store_first(float * p, floats v, int count) {
     }
 }
 
-// e^x for x <= 0, to about 2e-7. Exactly 0 below -55.2, so that no later product is denormal, which is slow.
-DSPARK_INLINE floats exp_negative(floats x) {
-    constexpr float ROUNDER = 12582912.0f + 80.0f;  // adding it leaves round(y) + 80 in the low bits
-    constexpr float UNBIAS  = 0x1p47f;              // a float's exponent is biased by 127, not 80
+DSPARK_INLINE float sum_lanes(floats v) {
+    return HALVES == 1 ? sum8(half_of(v, 0)) : sum8(half_of(v, 0)) + sum8(half_of(v, 1));
+}
 
-    x                    = max(splat(-55.5f), x);
-    const floats shifted = fma(x, splat(1.44269504f), splat(ROUNDER));
-    const floats n       = sub(shifted, splat(ROUNDER));
-    const floats r       = fma(n, splat(-1.42860677e-6f), fma(n, splat(-0.693145752f), x));
+DSPARK_INLINE float max_lanes(floats v) {
+    return std::max(max8(half_of(v, 0)), max8(half_of(v, HALVES - 1)));
+}
 
-    floats series = splat(UNBIAS / 720);
-    for (float term : { 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f }) {
-        series = fma(series, r, splat(UNBIAS * term));
+// Added to a small float, it leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// 2^x for x <= 0, to about 4e-6. Exactly 0 below -31.5, so that no later product is denormal, which is slow.
+DSPARK_INLINE floats exp2_negative(floats x) {
+    constexpr float UNBIAS = 0x1p95f;  // a float's exponent is biased by 127, not 32
+
+    x                     = max(splat(-32.0f), x);
+    const floats shifted  = add(x, splat(ROUNDER + 32.0f));
+    const floats fraction = sub(x, sub(shifted, splat(ROUNDER + 32.0f)));
+
+    floats series = splat(UNBIAS * 0.00958285f);
+    DSPARK_UNROLL
+    for (float term : { 0.05590643f, 0.24024099f, 0.69312419f, 1.0f }) {
+        series = fma(series, fraction, splat(UNBIAS * term));
     }
-    return mul(series, as_floats(shift_left(read<ints>(&shifted), 23)));
+    return mul(series, as_floats(shift_left(as_ints(shifted), 23)));
+}
+
+// The register tile of every product with quantized weights. Calls finish(row, token, dots) for ROWS vectors of codes
+// and TOKENS tokens. A lane of `dots` sums the 32 products of that lane's bytes in codes(row, step) and
+// input(token, step), over 8 steps. Codes are unpacked once for all tokens, and an input is loaded once for all rows.
+template <int BITS, int ROWS, int TOKENS, typename Codes, typename Input, typename Finish>
+DSPARK_INLINE void for_each_dot(Codes codes, Input input, Finish finish) {
+    using dot = byte_dot<BITS>;
+
+    ints sums[ROWS][TOKENS] = {};
+    DSPARK_UNROLL
+    for (int first = 0; first < 8; first += dot::STEPS) {
+        ints weights[ROWS][dot::STEPS];
+        DSPARK_UNROLL
+        for (int i = 0; i < ROWS * dot::STEPS; ++i) {
+            weights[i / dot::STEPS][i % dot::STEPS] = codes(i / dot::STEPS, first + i % dot::STEPS);
+        }
+        DSPARK_UNROLL
+        for (int token = 0; token < TOKENS; ++token) {
+            ints inputs[dot::STEPS];
+            DSPARK_UNROLL
+            for (int step = 0; step < dot::STEPS; ++step) {
+                inputs[step] = input(token, first + step);
+                if constexpr (ROWS > 1) {
+                    pin(inputs[step]);
+                }
+            }
+            DSPARK_UNROLL
+            for (int row = 0; row < ROWS; ++row) {
+                ints sum = dot::add(sums[row][token], first, weights[row], inputs);
+                pin(sum);
+                sums[row][token] = sum;
+            }
+        }
+    }
+    DSPARK_UNROLL
+    for (int i = 0; i < ROWS * TOKENS; ++i) {
+        finish(i / TOKENS, i % TOKENS, dot::total(sums[i / TOKENS][i % TOKENS]));
+    }
 }
 
 // Spreads bits `first` to `first + 3` of each lane over its four bytes, as bit 4 of each.
