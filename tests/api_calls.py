@@ -77,6 +77,9 @@ class Apis:
     url: str
     prompts: Path
 
+    def open(self, route, body):
+        return DIRECT.open(urllib.request.Request(self.url + route, json.dumps(body).encode()), timeout=60)
+
     def whole(self, route, turns=(ASK,), **fields):
         reply = request(self.url + route, body_for(route, turns, **fields))
         official_type(route, False).validate_python(reply)
@@ -88,10 +91,13 @@ class Apis:
         return [event for event in events if official_type(route, True).validate_python(event)]
 
     def prompt(self, route, turns=(ASK,), **fields):
+        return self.prompt_of(lambda: self.whole(route, turns, limit=1, **fields))
+
+    def prompt_of(self, call):
         """What the model is shown."""
         for file in self.prompts.iterdir():
             file.unlink()
-        self.whole(route, turns, limit=1, **fields)
+        call()
         (file,) = self.prompts.iterdir()
         logged = file.read_text(encoding="utf-8")  # as tokens, if a message could have spelt a special one
         if logged.startswith("["):

@@ -144,12 +144,12 @@ def test_several_last_messages_from_the_assistant_are_continued_as_one(apis, rou
     assert apis.prompt(route, turns).endswith("</think>\n\nOne\nTwo")
 
 
-def test_the_stamp_of_claude_code_does_not_change_the_prompt(apis):
-    def prompt(stamp):
-        return apis.prompt(MESSAGES, system=[text(f"x-anthropic-billing-header: v=2; cch={stamp};"), text("Be brief.")])
-
-    assert prompt("a5145") == prompt("ef01a")
-    assert "Be brief." in prompt("a5145")
+@pytest.mark.parametrize("rest", ["; cc_entrypoint=cli; cch=a5145;", "; cc_entrypoint=sdk-cli;", ""])
+def test_the_stamp_of_claude_code_does_not_change_the_prompt(apis, rest):
+    stamp, system = f"x-anthropic-billing-header: cc_version=2.1.7.e3f{rest}", "Be brief; be kind."
+    expected = apis.prompt(MESSAGES, system=system)
+    assert apis.prompt(MESSAGES, system=[text(stamp), text(system)]) == expected
+    assert apis.prompt(MESSAGES, system=f"{stamp}\n\n{system}") == expected
 
 
 def test_only_allowed_tools_are_shown(apis):

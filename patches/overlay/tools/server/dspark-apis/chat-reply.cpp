@@ -1,5 +1,6 @@
 // Chat Completions: the server's own reply, corrected where it departs from the specification.
 #include "arguments.h"
+#include "errors.h"
 #include "reply.h"
 #include "server-common.h"
 
@@ -12,6 +13,7 @@ class chat_writer : public reply {
     using reply::reply;
 
     void read(json chunk) override {
+        id = chunk.value("id", id);
         for (json & choice : chunk.at("choices")) {
             if (choice.contains("logprobs")) {
                 choice["logprobs"] = {
@@ -42,9 +44,21 @@ class chat_writer : public reply {
         events += "data: [DONE]\n\n";
     }
 
-    void fail(const json & error) override {
+    void fail(const json & error) override { send("", error_object(openai_error(error))); }
+
+    void keep_alive() override {
+        const json choice = {
+            { "index",         0              },
+            { "delta",         json::object() },
+            { "finish_reason", nullptr        }
+        };
         send("", {
-                     { "error", error }
+                     { "id", id },
+                     { "object", "chat.completion.chunk" },
+                     { "created", std::time(nullptr) },
+                     { "model", asked.chat.value("model", "") },
+                     { "choices", json::array({ choice }) },
+                     { "keep_alive", true },
         });
     }
 
@@ -125,6 +139,7 @@ class chat_writer : public reply {
     const bool                         is_legacy = uses_legacy_functions(asked);
     std::map<int, std::map<int, json>> held_calls;  // by choice, then by call
     json                               usage_chunk;
+    std::string                        id;          // empty until the first chunk
 };
 
 }  // namespace

@@ -11,16 +11,19 @@ bool is_context_full(const json & error) {
 }
 
 // A router passes its models' errors through here again, so no replacement holds what it replaces.
-std::string with_our_remedies(std::string message) {
+std::string reworded(std::string message) {
     for (const auto & [theirs, ours] : std::initializer_list<std::pair<const char *, const char *>>{
              { "Failed to initialize samplers: std::exception",
               "The reply's start does not fit its format or grammar. If the last message is the assistant's, leave it "
-              "out."                                                                                                     },
-             { ", try increasing it",                                                ". Shorten it, or raise --ctx."     },
-             { "Start it with `--",                                                  "Start it with `dspark serve -- --" },
+               "out."                                                                                                       },
+             { ", try increasing it",                                                   ". Shorten it, or raise --ctx."     },
+             { "This server does not support embeddings. Start it with `--embeddings`",
+              "This is a chat model, which gives no embeddings. Serve an embedding model's GGUF file beside it: "
+              "`dspark serve MODEL EMBEDDING.gguf`."                                                                        },
+             { "Start it with `--",                                                     "Start it with `dspark serve -- --" },
              { "Invalid API Key",
-              "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY."                 },
-             { " - hint: if this is unexpected, you may need to provide the mmproj", ": this model reads text only."     },
+              "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY."                    },
+             { " - hint: if this is unexpected, you may need to provide the mmproj",    ": this model reads text only."     },
     }) {
         string_replace_all(message, theirs, ours);
     }
@@ -34,6 +37,8 @@ std::string with_our_remedies(std::string message) {
 
 json error_of(int status, const std::string & message) {
     const error_type type  = status == 503 ? ERROR_TYPE_UNAVAILABLE :
+                             status == 404 ? ERROR_TYPE_NOT_FOUND :
+                             status == 501 ? ERROR_TYPE_NOT_SUPPORTED :
                              status >= 500 ? ERROR_TYPE_SERVER :
                                              ERROR_TYPE_INVALID_REQUEST;
     json             error = format_error_response(message, type);
@@ -41,9 +46,44 @@ json error_of(int status, const std::string & message) {
     return error;
 }
 
+json error_object(const json & error) {
+    return json::object({
+        { "error", error }
+    });
+}
+
+int status_of(const json & error) {
+    return error.value("code", json()).is_number() ? error.value("code", 0) : is_context_full(error) ? 400 : 500;
+}
+
+json with_our_remedies(json error) {
+    if (error.value("message", json()).is_string()) {
+        error["message"] = reworded(error.at("message"));
+    }
+    return error;
+}
+
+json openai_error(json error) {
+    if (is_context_full(error)) {
+        error["code"] = "context_length_exceeded";
+    }
+    return error;
+}
+
+// Not just any path with "/api/", which may be the server's --api-prefix.
+bool is_ollama_route(const std::string & path) {
+    for (const char * name : { "chat", "generate", "embed", "embeddings", "show", "tags", "ps", "version", "pull",
+                               "push", "create", "copy", "delete" }) {
+        if (string_ends_with(path, std::string("/api/") + name)) {
+            return true;
+        }
+    }
+    return path.find("/api/blobs/") != std::string::npos;
+}
+
 json anthropic_error(const json & given) {
     json      error  = given;
-    const int status = error.value("code", json()).is_number() ? error.value("code", 0) : 400;
+    const int status = status_of(error);
     if (is_context_full(error)) {  // in the words by which agents know to compact their conversation
         error["message"] = string_format("prompt is too long: %d tokens > %d maximum. Shorten it, or raise --ctx.",
                                          error.value("n_prompt_tokens", 0), error.value("n_ctx", 0));
@@ -76,18 +116,15 @@ std::optional<std::string> error_body(const std::string & path,
     if (!error.value("message", json()).is_string()) {
         return {};
     }
-    error["message"] = with_our_remedies(error.at("message"));
+    error = with_our_remedies(error);
     if (path.find("/v1/messages") != std::string::npos) {
         return anthropic_error(error).dump_safe();
     }
-    if (is_context_full(error) &&
-        (string_ends_with(path, "/chat/completions") || string_ends_with(path, "/responses"))) {
-        error["code"] = "context_length_exceeded";
+    if (is_ollama_route(path)) {
+        return error_object(error.at("message")).dump_safe();
     }
-    return json::object({
-                            { "error", error }
-    })
-        .dump_safe();
+    const bool is_openai = string_ends_with(path, "/chat/completions") || string_ends_with(path, "/responses");
+    return error_object(is_openai ? openai_error(error) : error).dump_safe();
 }
 
 std::string forbidden_message(bool is_host_allowed, const std::string & host, const std::string & origin) {
@@ -102,10 +139,7 @@ std::string forbidden_message(bool is_host_allowed, const std::string & host, co
 std::string lost_model_error(const std::string & cause, bool is_in_stream) {
     const json error =
         error_of(500, "The model's process broke off (" + cause + "). The next request starts it again.");
-    const std::string body = json::object({
-                                              { "error", error }
-    })
-                                 .dump_safe();
+    const std::string body = error_object(error).dump_safe();
     return is_in_stream ? "\n\ndata: " + body + "\n\n" : body;
 }
 

@@ -10,7 +10,23 @@ namespace dspark_apis {
 // In llama-server's form, which is OpenAI's with the HTTP status for a code.
 json error_of(int status, const std::string & message);
 
+// The body that holds it.
+json error_object(const json & error);
+
+int status_of(const json & error);
+
+// Thrown to answer with this error.
+struct failure {
+    json error;
+};
+
+json with_our_remedies(json error);
+
+// With OpenAI's code for a prompt that is too long.
+json openai_error(json error);
 json anthropic_error(const json & error);
+
+bool is_ollama_route(const std::string & path);
 
 // The body of any answer with a status of 400 or more; nothing if it is not an error that we know the form of.
 std::optional<std::string> error_body(const std::string & path, int status, const std::string & body, int max_body_mib);

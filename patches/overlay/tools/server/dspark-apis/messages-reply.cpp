@@ -13,6 +13,8 @@ class messages_writer : public block_reply {
 
     void fail(const json & error) override { send("error", anthropic_error(error)); }
 
+    void keep_alive() override { emit("ping", json::object()); }
+
   private:
     void emit(const std::string & type, json data) {
         data["type"] = type;
@@ -94,8 +96,6 @@ class messages_writer : public block_reply {
             emit_delta("input_json_delta", "partial_json", text);
         } else if (!is_thinking_hidden) {
             emit_delta("thinking_delta", "thinking", text);
-        } else {
-            emit("ping", json::object());  // or a long silence would look like a dead connection
         }
     }
 

@@ -98,12 +98,16 @@ void read_turn(const field & message, request & out) {
     end_parts();
 }
 
-// Claude Code opens its system prompt with a stamp that changes on every request, and so would defeat the prompt cache.
-std::string without_stamp(std::string system) {
-    const size_t start =
-        string_starts_with(system, "x-anthropic-billing-header:") ? system.find("cch=") : std::string::npos;
-    const size_t end = system.find_first_of(";\n", start);
-    return end == std::string::npos ? system : system.erase(start, end + 1 - start);
+// Claude Code opens its system prompt with a line for Anthropic's accounts. Parts of it change with each request and
+// others with each conversation, which would defeat the prompt cache.
+std::string without_stamp(const std::string & system) {
+    if (!string_starts_with(system, "x-anthropic-billing-header:")) {
+        return system;
+    }
+    const size_t line_end = std::min(system.find('\n'), system.size());
+    const size_t last     = system.rfind(';', line_end);
+    const size_t start    = system.find_first_not_of(" \r\n", last == std::string::npos ? line_end : last + 1);
+    return start == std::string::npos ? "" : system.substr(start);
 }
 
 // Agents offer these with every request. No search for tools is needed, since the model sees the deferred ones too.

@@ -49,7 +49,12 @@ void block_reply::read(json chunk) {
         on_progress(progress);
     }
     for (const json & choice : last_chunk.at("choices")) {
-        read_delta(choice.at("delta"), logprobs_of(choice));
+        const bool is_raw = choice.contains("text");
+        read_delta(is_raw ? json::object({
+                                { "content", choice.at("text") }
+        }) :
+                            choice.at("delta"),
+                   logprobs_of(choice));
         finish_reason = json_value(choice, "finish_reason", finish_reason);
     }
 }

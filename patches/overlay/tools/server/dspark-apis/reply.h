@@ -18,6 +18,11 @@ class reply {
     virtual void finish()                 = 0;
     virtual void fail(const json & error) = 0;
 
+    // An event that says nothing, also at any point. Some clients time out between events, and a comment is none.
+    virtual void keep_alive() = 0;
+
+    virtual const char * stream_type() const { return "text/event-stream"; }
+
     // For a client that streams: the events since the last call.
     std::string take_events() { return std::exchange(events, ""); }
 

@@ -1,5 +1,6 @@
 // A reply of the Responses API, and its events.
 #include "arguments.h"
+#include "errors.h"
 #include "reply.h"
 #include "server-common.h"
 
@@ -33,11 +34,10 @@ class responses_writer : public block_reply {
     }
 
     void fail(const json & error) override {
-        if (n_events == 0) {
-            on_start();
-        }
+        on_start();
+        const json code  = openai_error(error).value("code", json());
         const json cause = {
-            { "code", "server_error" },
+            { "code", code.is_string() ? code : json("server_error") },
             { "message", error.value("message", "") },
             { "param", nullptr }
         };
@@ -46,6 +46,13 @@ class responses_writer : public block_reply {
         whole["error"]  = cause;
         emit("response.failed", {
                                     { "response", whole }
+        });
+    }
+
+    void keep_alive() override {
+        n_events == 0 ? on_start() :
+                        emit("response.in_progress", {
+                                                         { "response", whole }
         });
     }
 
@@ -114,6 +121,9 @@ class responses_writer : public block_reply {
 
     void on_start() override {
         whole["model"] = last_chunk.value("model", whole.at("model"));
+        if (n_events > 0) {  // a keep-alive came first
+            return;
+        }
         emit("response.created", {
                                      { "response", whole }
         });
@@ -134,7 +144,7 @@ class responses_writer : public block_reply {
         item_id                  = (opened.kind == block::THINKING ? "rs_" :
                                     opened.kind == block::TEXT     ? "msg_" :
                                                                      call_prefix) +
-                  random_string();
+                                   random_string();
         emit("response.output_item.added",
              {
                  { "output_index", n_closed },

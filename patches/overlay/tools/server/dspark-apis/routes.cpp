@@ -1,157 +1,21 @@
 #include "routes.h"
 
+#include "embeddings.h"
 #include "errors.h"
-#include "reply.h"
+#include "ollama.h"
+#include "page.h"
 #include "server-context.h"
-#include "server-http.h"
-
-#include <atomic>
 
 namespace dspark_apis {
 
 namespace {
 
-using handler = server_http_context::handler_t;
-using reader  = request (*)(const json &);
-using writer  = std::unique_ptr<reply> (*)(request);
+using reader = request (*)(const json &);
+using writer = std::unique_ptr<reply> (*)(request);
+using action = std::function<server_http_res_ptr(const inner_server &, const server_http_req &)>;
 
-std::atomic<bool> is_stopping = false;
-
-json interruption() {
-    return is_stopping ? error_of(503, "The server is shutting down.") : error_of(500, "The reply broke off.");
-}
-
-// One call of an inner route, which may be in this process or behind the router's proxy.
-class exchange : public server_http_res {
-  public:
-    exchange(const handler & route, const server_http_req & outer, const std::string & path, std::string body) :
-        should_stop([&is_gone = outer.should_stop] { return is_stopping || is_gone(); }),
-        inner_request{
-            outer.params, outer.headers, path, outer.query_string, std::move(body), outer.files, should_stop
-        },
-        inner(route(inner_request)) {
-        status       = inner->status;
-        headers      = inner->headers;
-        content_type = inner->content_type;
-    }
-
-    void on_complete() override { inner->on_complete(); }
-
-    void pass_on() {
-        if (!has_events()) {
-            take_body();
-            return;
-        }
-        next = [this](std::string & out) {
-            const bool has_more = inner->next(out);
-            if (is_stopping) {
-                out += "\n\ndata: " + error_text(interruption()) + "\n\n";
-            }
-            return has_more && !is_stopping;
-        };
-    }
-
-    void translate(std::unique_ptr<reply> given, bool is_streamed) {
-        translator = std::move(given);
-        if (!has_events()) {
-            if (take_body()) {
-                translator->read(json::parse(data));
-                data = translator->whole.dump_safe();
-            }
-        } else if (is_streamed) {
-            next = [this](std::string & out) {
-                return step(out);
-            };
-        } else {
-            for (std::string unsent; step(unsent);) {
-            }
-            content_type = server_http_res().content_type;
-            failure.is_null() ? void(data = translator->whole.dump_safe()) : answer(failure);
-        }
-    }
-
-  private:
-    static std::string error_text(const json & error) {
-        return json::object({
-                                { "error", error }
-        })
-            .dump_safe();
-    }
-
-    bool has_events() const {
-        return status == 200 && inner->is_stream() && string_starts_with(content_type, "text/event-stream");
-    }
-
-    void answer(const json & error) {
-        status = json_value(error, "code", 500);
-        data   = error_text(error);
-    }
-
-    // The proxy streams whole answers too. True if this one is a success.
-    bool take_body() {
-        data = std::move(inner->data);
-        for (bool has_more = inner->is_stream(); has_more;) {
-            std::string piece;
-            has_more = inner->next(piece);
-            data += piece;
-        }
-        if (data.empty() || (inner->is_stream() && json::parse_no_throw(data).is_discarded())) {
-            answer(interruption());
-        }
-        return status == 200;
-    }
-
-    // Translates what the inner stream has next. False once the reply has ended, in whatever way.
-    bool step(std::string & out) {
-        std::string piece;
-        const bool  has_more = inner->next(piece);
-        unread += piece;
-        out.clear();
-        try {
-            for (size_t end; !is_done && failure.is_null() && (end = unread.find('\n')) != std::string::npos;) {
-                read_line(unread.substr(0, end), out);
-                unread.erase(0, end + 1);
-            }
-        } catch (const std::exception & error) {
-            failure = error_of(500, error.what());
-        }
-        if (!is_done && failure.is_null() && (!has_more || is_stopping)) {
-            failure = interruption();
-        }
-        if (!failure.is_null()) {
-            translator->fail(failure);
-        }
-        out += translator->take_events();
-        return !is_done && failure.is_null();
-    }
-
-    void read_line(const std::string & line, std::string & out) {
-        const std::string_view prefix = "data: ";
-        if (line == ":") {  // keeps the connection alive
-            out += ":\n\n";
-        } else if (line == "data: [DONE]") {
-            translator->finish();
-            is_done = true;
-        } else if (string_starts_with(line, prefix)) {
-            json chunk = json::parse_no_throw(line.substr(prefix.size()));
-            if (chunk.contains("error")) {
-                failure = chunk.at("error");
-            } else if (chunk.is_object()) {  // a crash can leave half a line before its error
-                translator->read(std::move(chunk));
-            }
-        }
-    }
-
-    // Each of these three refers to the one before it.
-    const std::function<bool()> should_stop;
-    const server_http_req       inner_request;
-    const server_http_res_ptr   inner;
-
-    std::unique_ptr<reply> translator;
-    std::string            unread;
-    json                   failure;
-    bool                   is_done = false;
-};
+// Apps compare this with the first release of Ollama that had what they need, such as tool calls in a stream.
+constexpr const char * OLLAMA_VERSION = "0.14.0";
 
 // A block_reply is built from a stream, whose first chunk has the prompt's size and whose last has the reply's.
 void ask_for_stream(request & asked) {
@@ -165,81 +29,190 @@ void ask_for_stream(request & asked) {
     });
 }
 
-void warn_of(const std::set<std::string> & left_out, server_http_res & response) {
-    if (!left_out.empty()) {
-        std::string names = string_join(std::vector<std::string>(left_out.begin(), left_out.end()), ", ");
-        names.erase(std::remove_if(names.begin(), names.end(), [](char c) { return c < ' ' || c > '~'; }), names.end());
-        LOG_WRN("left out of a request, as only its vendor's servers can use it: %s\n", names.c_str());
-        response.headers["X-Dspark-Left-Out"] = names;
+// Without a writer, the inner answer goes out as it is.
+server_http_res_ptr translated(const inner_server &    server,
+                               const server_http_req & outer,
+                               const inner_route &     route,
+                               request                 asked,
+                               writer                  write) {
+    const bool is_streamed = json_value(asked.chat, "stream", false);
+    const int  patience    = json_value(asked.chat, "sse_ping_interval", server.params.sse_ping_interval);
+    const auto left_out    = asked.left_out;
+    asked.chat["model"] = server.chosen(outer, asked.chat, purpose::CHAT, is_ollama_route(outer.path) ? 404 : 400).name;
+    if (write && write != chat_reply) {
+        ask_for_stream(asked);
     }
+    auto response = std::make_unique<exchange>(route, outer, asked.chat.dump_safe());
+    if (!write) {
+        response->pass_on();
+    } else if (is_streamed) {
+        response->translate_stream(write(std::move(asked)), patience);
+    } else {
+        response->translate_whole(write(std::move(asked)));
+    }
+    warn_of(left_out, *response);
+    return response;
 }
 
-// Without a writer, the inner answer goes out as it is.
-handler translating(const handler & route, const std::string & path, reader read, writer write) {
-    return [=](const server_http_req & outer) -> server_http_res_ptr {
-        try {
-            request    asked       = read(json::parse(outer.body));
-            const bool is_streamed = json_value(asked.chat, "stream", false);
-            const auto left_out    = asked.left_out;
-            if (write && write != chat_reply) {
-                ask_for_stream(asked);
-            }
-            std::string body       = asked.chat.dump_safe();
-            auto        translator = write ? write(std::move(asked)) : nullptr;
-            auto        response   = std::make_unique<exchange>(route, outer, path, std::move(body));
-            translator ? response->translate(std::move(translator), is_streamed) : response->pass_on();
-            warn_of(left_out, *response);
-            return response;
-        } catch (const refusal & refused) {
-            json error       = error_of(400, refused.what());
-            error["param"]   = refused.path;
-            auto response    = std::make_unique<server_http_res>();
-            response->status = 400;
-            response->data   = json::object({
-                                              { "error", error }
-            })
-                                 .dump_safe();
-            return response;
-        }
+action translating(const inner_route & route, reader read, writer write) {
+    return [=](const inner_server & server, const server_http_req & outer) {
+        return translated(server, outer, route, read(json::parse(outer.body)), write);
     };
 }
 
 handler stoppable(const handler & route) {
     return [=](const server_http_req & outer) -> server_http_res_ptr {
-        auto response = std::make_unique<exchange>(route, outer, outer.path, outer.body);
+        auto response = std::make_unique<exchange>(inner_route{ route, outer.path }, outer, outer.body);
         response->pass_on();
         return response;
     };
 }
 
-}  // namespace
-
-void wrap_routes(server_routes & routes, const std::string & path_prefix) {
-    const auto replying = [chat = routes.post_chat_completions, path = path_prefix + "/v1/chat/completions"](
-                              reader read, writer write) {
-        return translating(chat, path, read, write);
-    };
-    const auto counting = [count = routes.post_chat_completions_tok,
-                           path  = path_prefix + "/v1/chat/completions/input_tokens"](reader read) {
-        return translating(count, path, read, nullptr);
-    };
-    routes.post_chat_completions       = replying(read_chat, chat_reply);
-    routes.post_responses_oai          = replying(read_responses, responses_reply);
-    routes.post_anthropic_messages     = replying(read_messages, messages_reply);
-    routes.post_chat_completions_tok   = counting(read_chat);
-    routes.post_responses_tok_oai      = counting(read_responses);
-    routes.post_anthropic_count_tokens = counting(read_messages);
-    routes.post_apply_template =
-        translating(routes.post_apply_template, path_prefix + "/apply-template", read_chat, nullptr);
-
-    for (handler * route : { &routes.post_completions, &routes.post_completions_oai, &routes.post_infill,
-                             &routes.post_embeddings, &routes.post_embeddings_oai, &routes.post_rerank }) {
-        *route = stoppable(*route);
+// With nothing to answer, an app asks Ollama to load the model, or with a `keep_alive` of 0 to unload it.
+server_http_res_ptr ollama_load(const inner_server &    server,
+                                const server_http_req & outer,
+                                const json &            body,
+                                json                    line) {
+    const std::string name       = server.chosen(outer, body, purpose::ANY, 404).name;
+    const json        keep_alive = field(body)["keep_alive"].value();
+    const bool        is_unload  = keep_alive == 0 || keep_alive == "0" || keep_alive == "0s" || keep_alive == "0m";
+    if (!is_unload) {
+        server.tokenize.ask(outer, {
+                                       { "model",   name },
+                                       { "content", ""   }
+        });
     }
+    line["model"]       = field(body)["model"].text_or(name);
+    line["created_at"]  = ollama_time(std::time(nullptr));
+    line["done"]        = true;
+    line["done_reason"] = is_unload ? "stop" : "load";
+
+    server_http_res_ptr response = json_response(line);
+    response->data += "\n";  // it is a whole stream too
+    warn_of(is_unload ? std::set<std::string>{ "keep_alive" } : std::set<std::string>{}, *response);
+    return response;
 }
 
-void stop_replies() {
-    is_stopping = true;
+server_http_res_ptr ollama_chat(const inner_server & server, const server_http_req & outer) {
+    const json body = json::parse(outer.body);
+    if (field(body)["messages"].items().empty()) {
+        return ollama_load(server, outer, body,
+                           {
+                               { "message", { { "role", "assistant" }, { "content", "" } } }
+        });
+    }
+    return translated(server, outer, server.chat, read_ollama_chat(body), ollama_chat_reply);
+}
+
+server_http_res_ptr ollama_generate(const inner_server & server, const server_http_req & outer) {
+    const json body = json::parse(outer.body);
+    if (field(body)["prompt"].text_or("").empty() && field(body)["images"].is_unused()) {
+        return ollama_load(server, outer, body,
+                           {
+                               { "response", "" }
+        });
+    }
+    const inner_route & route = field(body)["raw"].is_true() ? server.completion : server.chat;
+    return translated(server, outer, route, read_ollama_generate(body), ollama_generate_reply);
+}
+
+server_http_res_ptr ollama_version(const inner_server &, const server_http_req &) {
+    return json_response({
+        { "version", OLLAMA_VERSION }
+    });
+}
+
+server_http_res_ptr not_offered(const inner_server &, const server_http_req &) {
+    throw failure{ error_of(
+        501,
+        "Pulling, pushing, creating, copying and deleting models are not offered by this server. It has the models "
+        "that `dspark serve` was given, and `dspark pull` and `dspark rm` manage their files.") };
+}
+
+// A name may have a slash, which a parameter of a path cannot.
+server_http_res_ptr one_model(const inner_server & server, const server_http_req & outer) {
+    const std::string name = outer.path.substr(server.listing.path.size() + 1);
+    if (const auto model = server.named(outer, name)) {
+        return json_response(model->listing);
+    }
+    throw failure{ error_of(404, "model '" + name + "' not found. /v1/models lists those that are served.") };
+}
+
+// Anyone may ask for this page, and also while the model loads.
+server_http_res_ptr page(const inner_server & server, const server_http_req & outer, const server_http_context & http) {
+    const char *             reason = !server.params.api_keys.empty() ?
+                                          "This server needs an API key. With it, /v1/models lists the models." :
+                                      !http.is_ready ? "The model is loading. Reload this page in a moment." :
+                                                       "";
+    std::vector<std::string> names;
+    for (const served_model & model : *reason ? std::vector<served_model>() : server.models(outer)) {
+        names.push_back(model.name);
+    }
+    std::string host = "localhost:" + std::to_string(http.port);
+    for (const auto & [name, value] : outer.headers) {
+        host = name == "Host" || name == "host" ? value : host;
+    }
+    auto response          = std::make_unique<server_http_res>();
+    response->content_type = "text/html; charset=utf-8";
+    response->data = start_page((http.is_ssl ? "https://" : "http://") + host + http.path_prefix, names, reason);
+    return response;
+}
+
+}  // namespace
+
+void set_up_routes(server_http_context & http, server_routes & routes, const common_params & params, catcher catching) {
+    const auto server  = std::make_shared<const inner_server>(routes, params);
+    const auto serving = [server](const action & act) -> handler {
+        return [server, act](const server_http_req & outer) {
+            json error;
+            try {
+                return act(*server, outer);
+            } catch (const refusal & refused) {
+                error          = error_of(400, refused.what());
+                error["param"] = refused.path;
+            } catch (const failure & thrown) {
+                error = thrown.error;
+            }
+            return json_response(error_object(error), status_of(error));
+        };
+    };
+
+    const inner_route count{ routes.post_chat_completions_tok, server->chat.path + "/input_tokens" };
+    const inner_route render{ routes.post_apply_template, http.path_prefix + "/apply-template" };
+    routes.post_chat_completions       = serving(translating(server->chat, read_chat, chat_reply));
+    routes.post_responses_oai          = serving(translating(server->chat, read_responses, responses_reply));
+    routes.post_anthropic_messages     = serving(translating(server->chat, read_messages, messages_reply));
+    routes.post_chat_completions_tok   = serving(translating(count, read_chat, nullptr));
+    routes.post_responses_tok_oai      = serving(translating(count, read_responses, nullptr));
+    routes.post_anthropic_count_tokens = serving(translating(count, read_messages, nullptr));
+    routes.post_apply_template         = serving(translating(render, read_chat, nullptr));
+    routes.post_embeddings_oai         = serving(openai_embeddings);
+
+    for (handler * route : { &routes.post_completions, &routes.post_completions_oai, &routes.post_infill,
+                             &routes.post_embeddings, &routes.post_rerank }) {
+        *route = stoppable(*route);
+    }
+
+    const auto own = [&](const action & act) {
+        return catching(serving(act));
+    };
+    http.get("/", own([&http](const inner_server & inner, const server_http_req & outer) {
+                 return page(inner, outer, http);
+             }));
+    http.get("/v1/models/.{1,256}", own(one_model));
+
+    http.post("/api/chat", own(ollama_chat));
+    http.post("/api/generate", own(ollama_generate));
+    http.post("/api/embed", own(ollama_embed));
+    http.post("/api/embeddings", own(ollama_embeddings));
+    http.post("/api/show", own(ollama_show));
+    http.get("/api/tags", own(ollama_tags));
+    http.get("/api/ps", own(ollama_ps));
+    http.get("/api/version", own(ollama_version));
+    for (const char * path : { "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/blobs/:digest" }) {
+        http.post(path, own(not_offered));
+    }
+    http.del("/api/delete", own(not_offered));
 }
 
 }  // namespace dspark_apis

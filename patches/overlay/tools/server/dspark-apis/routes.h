@@ -1,13 +1,17 @@
-// Serves the three APIs by way of the server's own chat route, in a router as in a server of one model.
+// Serves the APIs by way of the server's own routes, in a router as in a server of one model.
 #pragma once
 
-#include <string>
+#include "server-http.h"
 
 struct server_routes;
 
 namespace dspark_apis {
 
-void wrap_routes(server_routes & routes, const std::string & path_prefix);
+// Turns what a handler throws into its answer.
+using catcher = server_http_context::handler_t (*)(server_http_context::handler_t);
+
+// Wraps some of `routes` before the server registers them, and registers those that it does not have.
+void set_up_routes(server_http_context & http, server_routes & routes, const common_params & params, catcher catching);
 
 // Ends every running and waiting request with an error. Safe in a signal handler.
 void stop_replies();

@@ -1,0 +1,14 @@
+// OpenAI's and Ollama's routes for embeddings.
+#pragma once
+
+#include "inner-server.h"
+
+namespace dspark_apis {
+
+server_http_res_ptr openai_embeddings(const inner_server & server, const server_http_req & outer);
+server_http_res_ptr ollama_embed(const inner_server & server, const server_http_req & outer);
+
+// The older route, for one prompt.
+server_http_res_ptr ollama_embeddings(const inner_server & server, const server_http_req & outer);
+
+}  // namespace dspark_apis
