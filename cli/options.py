@@ -25,7 +25,7 @@ class Command(TyperCommand):
         rest = super().parse_args(ctx, args)
         if ctx.resilient_parsing:  # the shell is asking for completions
             return rest
-        unset = {param.name: param for param in self.params if param.name and not _is_typed(ctx, param.name)}
+        unset = {param.name: param for param in self.params if param.name and not is_typed(ctx, param.name)}
 
         def fill(name: str, value: Any) -> None:
             if name in unset:
@@ -51,7 +51,7 @@ class EngineCommand(Command):
         return super().parse_args(ctx, args[:end])
 
 
-def _is_typed(context: typer.Context, name: str) -> bool:
+def is_typed(context: typer.Context, name: str) -> bool:
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
 
@@ -106,7 +106,7 @@ def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         context = values["context"] if takes_context else values.pop("context")
         given = {name: values.pop(name) for name in RUN_OPTIONS}
-        typed = {name: value for name, value in given.items() if _is_typed(context, name)}
+        typed = {name: value for name, value in given.items() if is_typed(context, name)}
         command(settings_for=functools.partial(run_settings, **typed), **values)
 
     shared = [

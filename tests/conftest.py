@@ -69,6 +69,13 @@ def home(tmp_path_factory, monkeypatch):
     return folder
 
 
+@pytest.fixture(autouse=True)
+def chats(tmp_path_factory, monkeypatch):
+    """The folder of saved chats, which does not exist yet."""
+    monkeypatch.setenv("DSPARK_CHATS", str(folder := tmp_path_factory.mktemp("data") / "chats"))
+    return folder
+
+
 @pytest.fixture
 def config(tmp_path, monkeypatch):
     """The settings file, empty so far."""

@@ -2,7 +2,8 @@
 
 `script.json` beside the program maps the last word of a user's message to the steps of its reply. A step is text, or a
 mapping with one of: thought, wait (for a file of that name), error, die (a line for the log), final (keys of the last
-chunk). Each request is added to `requests.jsonl`. A token is a word.
+chunk), progress (the prompt's tokens read, and in all). Each chat request is added to `requests.jsonl`, with the
+server's arguments. A token is a word.
 """
 
 import json
@@ -59,12 +60,16 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
 
     def do_GET(self):
-        self.begin(200, {"chat_template": "enable_thinking"})
+        samplers = {"temperature": 1, "top_p": 0.95, "top_k": 0, "min_p": 0, "repeat_penalty": 1}
+        defaults = {"params": samplers | {"presence_penalty": 0, "frequency_penalty": 0}}
+        self.begin(200, {"chat_template": "enable_thinking", "default_generation_settings": defaults})
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if self.path == "/tokenize":
+            return self.begin(200, {"tokens": request["content"].split()})
         with (FOLDER / "requests.jsonl").open("a") as log:
-            print(json.dumps(request), file=log)
+            print(json.dumps(request | {"arguments": sys.argv}), file=log)
         size = sum(len(message["content"].split()) for message in request["messages"])
         if size >= option("--ctx-size"):
             sizes = {"n_prompt_tokens": size, "n_ctx": option("--ctx-size")}
@@ -84,6 +89,8 @@ class Handler(BaseHTTPRequestHandler):
             text = step.get(key, "")
             for start in range(0, len(text), 3):
                 self.send({"choices": [{"delta": {field: text[start : start + 3]}}]})
+        if "progress" in step:
+            self.send({"prompt_progress": dict(zip(("processed", "total"), step["progress"], strict=True), cache=0)})
         while "wait" in step and not (FOLDER / step["wait"]).exists():
             time.sleep(0.005)
         if "error" in step:

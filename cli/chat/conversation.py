@@ -1,136 +1,95 @@
-"""A conversation with the server: its messages, and what has to be said about each reply."""
+"""The messages of a chat, and which of them the model sees once they outgrow its context."""
 
-import re
-from collections.abc import Generator
-from contextlib import closing
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
-from dspark.cli.chat.reply_view import ReplyView
-from dspark.cli.chat.saved_chats import Message, SavedChat, message
-from dspark.runtime.console import REPORTER
-from dspark.runtime.server.client import ContextFull, Disconnected, Summary, Text
-from dspark.runtime.server.process import Server
+from dspark.cli.chat.attachments import Attachment, join_message, split_message
 
-DRAFT_WARNING = re.compile(r"(the draft '.*|failed to .*without the draft|the draft failed.*)")
 REFILL_SHARE = 0.5
-"""Of a context that has overflowed. Each cut means computing the rest again, so cuts should be rare."""
+"""How full the context is after old messages are dropped. The rest is then computed again, so this should be rare."""
+
+Message = dict[str, str]
 
 
+def message(role: str, text: str) -> Message:
+    return {"role": role, "content": well_formed(text)}
+
+
+def well_formed(text: str) -> str:
+    """Bytes that are not UTF-8 reach Python as lone surrogates, which no file or JSON parser accepts."""
+    return text.encode(errors="replace").decode()
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """How many of the oldest messages and files did not fit in a context of this size. They are still saved."""
+
+    messages: int = 0
+    files: int = 0
+    context: int = 0
+
+
+@dataclass(frozen=True)
 class Conversation:
-    def __init__(self, server: Server, model: str, settings: dict[str, Any], system: str | None, think: bool) -> None:
-        self.server = server
-        self.model = model
-        self.settings = settings
-        self.system = system
-        self.think = think
-        self.turns: list[Message] = []
-        self.forgotten = 0
-        """How many of the oldest turns no longer fit the context. They are still saved."""
-        self.summary: Summary | None = None
-        self.warnings: set[str] = set()
+    model: str = ""
+    think: bool = False
+    system: str | None = None
+    turns: tuple[Message, ...] = ()
+    options: dict[str, Any] = field(default_factory=dict)
+    """The options that the user chose for this chat, by parameter name. Resuming it applies them again."""
+    dropped: Dropped = Dropped()
 
-    def snapshot(self) -> SavedChat:
-        return SavedChat(self.model, self.think, self.system, self.turns)
+    @property
+    def files(self) -> list[Attachment]:
+        return _files_in(self.turns)
 
-    def restore(self, chat: SavedChat) -> None:
-        self.clear()
-        self.think, self.system, self.turns = chat.think, chat.system, list(chat.turns)
+    @property
+    def last_question(self) -> str | None:
+        """The user's last message, with its files."""
+        starts = self._exchange_starts()
+        return self.turns[starts[-1]]["content"] if starts else None
 
-    def clear(self) -> None:
-        self.turns, self.forgotten, self.summary = [], 0, None
+    def with_message(self, role: str, text: str) -> Self:
+        return replace(self, turns=(*self.turns, message(role, text)))
 
-    def say(self, text: str, is_detailed: bool = False) -> None:
-        """Shows the reply. The turn joins the conversation once the reply has begun, even if it is then stopped."""
-        question = message("user", text)
-        answer: list[str] = []
-        has_thought, summary = False, None
-        try:
-            with closing(ReplyView()) as view, closing(self._reply(question, view)) as events:
-                for event in events:
-                    if isinstance(event, Summary):
-                        summary = event
-                        continue
-                    if event.is_thinking:
-                        has_thought = True
-                    else:
-                        answer.append(event.text)
-                    view.write(event.text, event.is_thinking)
-        except Disconnected as error:
-            reason = self.server.failure() if self.server.has_ended() else error
-            raise Disconnected(reason.cause, reason.remedy) from error
-        finally:
-            if answer or has_thought:
-                self.turns = [*self.turns, question, message("assistant", "".join(answer))]
+    def without_last_exchange(self) -> Self:
+        end = max(self._exchange_starts(), default=len(self.turns))
+        return replace(self, turns=self.turns[:end], dropped=self.dropped if self.dropped.messages < end else Dropped())
 
-        self._warn_of_draft()
-        if summary:
-            self.summary = summary
-            for note in self._notes(summary, has_thought, has_answer=bool("".join(answer).strip())):
-                REPORTER.note(note)
-            details = f", {acceptance(summary)}" if is_detailed and summary.drafted else ""
-            REPORTER.aside(f"[{speed(summary)}{details}]")
+    def for_context(self, context: int) -> Self:
+        """What was dropped from a context of another size may fit in this one."""
+        return self if self.dropped.context == context else replace(self, dropped=Dropped(context=context))
 
-    def _reply(self, question: Message, view: ReplyView) -> Generator[Text | Summary, None, None]:
-        """Leaves out the oldest turns if it must. A message that is too long by itself changes nothing."""
-        system = [message("system", self.system)] if self.system else []
-        request = self.settings | {"chat_template_kwargs": {"enable_thinking": self.think}}
-        first = self.forgotten
-        while True:
-            messages = [*system, *self.turns[first:], question]
-            with closing(self.server.client.chat(request | {"messages": messages})) as events:
-                try:
-                    opening = next(events, None)
-                except ContextFull as full:
-                    if first == len(self.turns):
-                        raise
-                    first = self._first_kept(first, _length(messages) * (1 - REFILL_SHARE * full.context / full.tokens))
-                    continue
-                if first > self.forgotten:
-                    self.forgotten = first
-                    view.note(f"The context is full, so the model no longer sees the first {first} messages (--ctx).")
-                if opening:
-                    yield opening
-                yield from events
-                return
+    def prompt(self) -> list[Message]:
+        """The messages to send. The files of dropped messages move to the first one that is left."""
+        first, *rest = self.turns[self.dropped.messages :]
+        first = message(first["role"], join_message(self._moved_files(), first["content"]))
+        return [*([message("system", self.system)] if self.system else []), first, *rest]
 
-    def _first_kept(self, first: int, excess: float) -> int:
-        """Skips `excess` characters, up to a user's message. The last exchange goes only if nothing else is left."""
-        starts = [index for index in range(first + 1, len(self.turns)) if self.turns[index]["role"] == "user"]
-        for start in starts:
-            excess -= _length(self.turns[first:start])
-            first = start
-            if excess <= 0:
-                break
-        return first if starts else len(self.turns)
+    def shortened(self, tokens: int, context: int) -> Self | None:
+        """Drops more, after a prompt of `tokens` did not fit. None if only the last message is left.
 
-    def _warn_of_draft(self) -> None:
-        for line in self.server.log_lines():
-            if (found := DRAFT_WARNING.search(line)) and found[1] not in self.warnings:
-                self.warnings.add(found[1])
-                REPORTER.note(f"Warning: {found[1]}")
+        The oldest exchanges go first, then the exchange before the last message, and only then the oldest file.
+        """
+        first = self.dropped.messages
+        if starts := [start for start in self._exchange_starts() if start > first]:
+            excess = sum(len(entry["content"]) for entry in self.prompt()) * (1 - REFILL_SHARE * context / tokens)
+            for start in starts[:-1] or starts:
+                excess -= sum(len(split_message(turn["content"])[1]) for turn in self.turns[first:start])
+                first = start
+                if excess <= 0:
+                    break
+            return replace(self, dropped=replace(self.dropped, messages=first))
+        if self._moved_files():
+            return replace(self, dropped=replace(self.dropped, files=self.dropped.files + 1))
+        return None
 
-    def _notes(self, summary: Summary, has_thought: bool, has_answer: bool) -> list[str]:
-        notes = ["The thinking reached its budget, and was cut short."] if summary.thinking_cut else []
-        unanswered = ", before its thinking was done" if has_thought and not has_answer else ""
-        if summary.stopped == "repetition":
-            notes.append(f"The reply was stopped because it kept repeating itself{unanswered}.")
-        elif summary.finish_reason == "length":
-            at_limit = summary.tokens == self.settings.get("max_tokens")
-            limit = "--max-tokens" if at_limit else "the end of the context (--ctx)"
-            notes.append(f"The reply stopped at {limit}{unanswered}.")
-        elif not has_answer:
-            notes.append(f"The model ended its reply{' after thinking,' * has_thought} without an answer.")
-        return notes
+    def _moved_files(self) -> list[Attachment]:
+        return _files_in(self.turns[: self.dropped.messages])[self.dropped.files :]
+
+    def _exchange_starts(self) -> list[int]:
+        return [index for index, turn in enumerate(self.turns) if turn["role"] == "user"]
 
 
-def speed(summary: Summary) -> str:
-    rounds = f", {summary.tokens_per_round:.2f} tokens per round" if summary.drafted else ""
-    return f"{summary.tokens} tokens, {summary.tokens_per_second:.1f} tokens/s{rounds}"
-
-
-def acceptance(summary: Summary) -> str:
-    return f"{summary.accepted} of {summary.drafted} draft tokens accepted"
-
-
-def _length(messages: list[Message]) -> int:
-    return sum(len(entry["content"]) for entry in messages)
+def _files_in(turns: tuple[Message, ...]) -> list[Attachment]:
+    return [file for turn in turns if turn["role"] == "user" for file in split_message(turn["content"])[0]]

@@ -1,15 +1,18 @@
-"""The prompt: line editing, history, several lines and completion."""
+"""Reads what the user types: line editing, input history and messages of several lines."""
 
 import os
+import re
+import shlex
+import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import TextIO
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.application import create_app_session
-from prompt_toolkit.completion import CompleteEvent, Completer, Completion
-from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -17,12 +20,14 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 from prompt_toolkit.shortcuts import CompleteStyle
 
+from dspark.cli.chat.completion import CommandCompleter
+from dspark.cli.chat.conversation import well_formed
 from dspark.cli.chat.interrupts import Interrupts
-from dspark.cli.chat.saved_chats import chat_names, well_formed
 from dspark.runtime import paths
-from dspark.runtime.console import REPORTER, is_screen
+from dspark.runtime.console import REPORTER, is_screen, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import whole_file
+from dspark.runtime.text import read_text
 
 PROMPT, CONTINUATION = ">>> ", "... "
 QUOTES = '"""'
@@ -37,7 +42,7 @@ class PrivateHistory(FileHistory):
         self._prepare()
 
     def _prepare(self) -> None:
-        """Makes the file, or halves it if it has grown large."""
+        """Creates the file, or drops its older half if it has grown large."""
         if self.path.exists() and self.path.stat().st_size <= HISTORY_BYTES:
             return
         newest = self.path.read_bytes()[-HISTORY_BYTES // 2 :] if self.path.exists() else b""
@@ -51,18 +56,6 @@ class PrivateHistory(FileHistory):
             with suppress(OSError, DsparkError):  # a full disk should not cost the message
                 self._prepare()
                 super().store_string(well_formed(string))
-
-
-class CommandCompleter(Completer):
-    def __init__(self, commands: Iterable[str]) -> None:
-        self.commands = list(commands)
-
-    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
-        command, space, argument = document.text_before_cursor.partition(" ")
-        if command.startswith("/"):
-            names = chat_names() if command in ("/load", "/save") else []
-            typed, choices = (argument, names) if space else (command, self.commands)
-            yield from (Completion(choice, -len(typed)) for choice in choices if choice.startswith(typed))
 
 
 class PlainEditor:
@@ -92,9 +85,31 @@ class PlainEditor:
             return self.ask(f"{question} [y/N] ").strip().lower() in ("y", "yes")
         return False
 
+    def revise(self, text: str) -> str:
+        """Lets the user change a message, in their own editor if they have named one. Empty if they cancel."""
+        if not (program := os.environ.get("VISUAL") or os.environ.get("EDITOR")):
+            return self._revise_at_prompt(text)
+        with tempfile.TemporaryDirectory() as folder:
+            (file := Path(folder, "message.md")).write_text(f"{text}\n", encoding="utf-8")
+            # As for git, the variable may hold arguments too, so a shell reads it.
+            line = f'{program} "{file}"' if os.name == "nt" else f"{program} {shlex.quote(str(file))}"
+            if code := subprocess.call(line, shell=True, stdout=self.stream):
+                raise DsparkError(
+                    f"The editor ({program}) ended with exit code {code}, so the message stays as it was.",
+                    "Check VISUAL and EDITOR, or use /edit TEXT.",
+                )
+            revised = read_text(file).rstrip()
+        if revised == text.rstrip():
+            return ""
+        REPORTER.note(PROMPT + revised.replace("\n", f"\n{CONTINUATION}"))
+        return revised
+
+    def _revise_at_prompt(self, text: str) -> str:
+        raise DsparkError("This terminal cannot edit a message in place.", "Use /edit TEXT, or set EDITOR.")
+
 
 class Editor(PlainEditor):
-    def __init__(self, stream: TextIO, interrupts: Interrupts, commands: Iterable[str]) -> None:
+    def __init__(self, stream: TextIO, interrupts: Interrupts, commands: Iterable[str], history: History) -> None:
         super().__init__(stream, interrupts)
         self.output = create_output(stream)
         with create_app_session(output=self.output):
@@ -102,7 +117,7 @@ class Editor(PlainEditor):
                 PROMPT,
                 multiline=True,
                 prompt_continuation=CONTINUATION,
-                history=_history(),
+                history=history,
                 key_bindings=_bindings(),
                 completer=CommandCompleter(commands),
                 complete_style=CompleteStyle.READLINE_LIKE,
@@ -110,22 +125,29 @@ class Editor(PlainEditor):
                 enable_suspend=True,
             )
 
-    def read(self) -> str:
+    def read(self, initial_text: str = "") -> str:
         with create_app_session(output=self.output):
-            return self.session.prompt(handle_sigint=False)  # here Ctrl-C comes as a key
+            return self.session.prompt(default=initial_text, handle_sigint=False)  # here Ctrl-C comes as a key
+
+    def _revise_at_prompt(self, text: str) -> str:
+        with suppress(EOFError, KeyboardInterrupt):
+            return self.read(printable(text))
+        return ""
 
     def ask(self, prompt: str) -> str:
         with create_app_session(output=self.output):
             return PromptSession[str](prompt).prompt(handle_sigint=False)
 
 
-def open_editor(interrupts: Interrupts, commands: Iterable[str]) -> PlainEditor:
+def open_editor(interrupts: Interrupts, commands: Iterable[str], keeps_history: bool) -> PlainEditor:
     stream = sys.stdout if sys.stdout.isatty() else sys.stderr
-    return Editor(stream, interrupts, commands) if is_screen(stream) else PlainEditor(stream, interrupts)
+    if not is_screen(stream):
+        return PlainEditor(stream, interrupts)
+    return Editor(stream, interrupts, commands, _stored_history() if keeps_history else InMemoryHistory())
 
 
 def _is_unclosed(text: str) -> bool:
-    text = text.removeprefix("/system").strip()
+    text = re.sub(r"^/(set +)?(system|edit)", "", text).strip()
     return text.startswith(QUOTES) and text.count(QUOTES) % 2 == 1
 
 
@@ -135,13 +157,12 @@ def unquoted(text: str) -> str:
     return inner[len(QUOTES) : -len(QUOTES)].strip("\n") if is_quoted else text
 
 
-def _history() -> History:
-    if not os.environ.get("DSPARK_NO_HISTORY"):
-        try:
-            return PrivateHistory()
-        except (OSError, DsparkError):
-            REPORTER.note(f"Warning: the input history cannot be kept in {paths.home()}.")
-    return InMemoryHistory()
+def _stored_history() -> History:
+    try:
+        return PrivateHistory()
+    except (OSError, DsparkError):
+        REPORTER.note(f"Warning: the input history cannot be kept in {paths.home()}.")
+        return InMemoryHistory()
 
 
 def _bindings() -> KeyBindings:

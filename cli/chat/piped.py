@@ -7,13 +7,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from dspark.cli.chat.attachments import MAX_CHARACTERS_PER_TOKEN
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.text import decode_text
 
 PATIENCE_SECONDS = 2
-MOST_BYTES_PER_TOKEN = 64
-"""Far above any real text's average: it only stops endless input from filling the memory."""
 
 
 def piped_text(context: int, is_optional: bool) -> str:
@@ -26,7 +25,7 @@ def piped_text(context: int, is_optional: bool) -> str:
             return ""
         REPORTER.note("Waiting for piped input." + " To go without, add </dev/null." * is_optional)
 
-    limit = context * MOST_BYTES_PER_TOKEN
+    limit = context * MAX_CHARACTERS_PER_TOKEN
     try:
         data = sys.stdin.buffer.read(limit + 1)
     except OSError:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol, TextIO
 
+from dspark.cli.chat.prompt_progress import PromptBar, is_long
 from dspark.runtime.console import REPORTER, is_screen, printable
+from dspark.runtime.server.client import PromptProgress
 
 
 class Writer(Protocol):
@@ -35,6 +37,7 @@ class ReplyView:
 
     def __init__(self) -> None:
         self.is_thinking = False
+        self.bar: PromptBar | None = None
         self.writer: Writer | None = _writer(is_thinking=False)  # a terminal shows a spinner until text comes
 
     def write(self, text: str, is_thinking: bool = False) -> None:
@@ -45,14 +48,23 @@ class ReplyView:
             self.writer, self.is_thinking = _writer(is_thinking), is_thinking
         self.writer.write(printable(text))
 
+    def show_progress(self, progress: PromptProgress) -> None:
+        if not self.bar and is_long(progress):
+            self.close()
+            self.bar = PromptBar()
+        if self.bar:
+            self.bar.update(progress)
+
     def note(self, text: str) -> None:
         self.close()
         REPORTER.note(text)
 
     def close(self) -> None:
         writer, self.writer = self.writer, None
-        if writer:
-            writer.close()
+        bar, self.bar = self.bar, None
+        for shown in (writer, bar):
+            if shown:
+                shown.close()
 
 
 def _writer(is_thinking: bool) -> Writer:
@@ -67,8 +79,8 @@ def _writer(is_thinking: bool) -> Writer:
 
 
 @contextmanager
-def keys_held_back() -> Iterator[None]:
-    """Keys typed during a reply wait for the next prompt. Their echo would move the cursor under the painter."""
+def echo_off() -> Iterator[None]:
+    """Turns off the echo of keys, which would garble a reply as it is drawn. The keys wait for the next prompt."""
     if sys.platform == "win32" or not is_screen(sys.stdout) or not _in_foreground():
         yield
         return

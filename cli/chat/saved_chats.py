@@ -1,61 +1,86 @@
 """Conversations as JSON files that only their owner can read."""
 
 import json
-from dataclasses import dataclass
+import os
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
+from dspark.cli.chat.conversation import Conversation, Dropped, message, well_formed
 from dspark.runtime import paths
-from dspark.runtime.errors import DsparkError
-from dspark.runtime.files import whole_file
+from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.files import whole_file, write_error
 
 CHAT_FORMAT = "dspark-chat"
 CHAT_VERSION = 1
 LARGEST_BYTES = 64_000_000
 
-Message = dict[str, str]
+
+def chats_folder() -> Path:
+    """It is outside DSPARK_HOME, which is a cache that users and their systems feel free to delete."""
+    if chosen := os.environ.get("DSPARK_CHATS"):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return platformdirs.user_data_path("dspark", appauthor=False, roaming=True) / "chats"
 
 
-@dataclass(frozen=True)
-class SavedChat:
-    model: str
-    think: bool
-    system: str | None
-    turns: list[Message]
+def _earlier_folder() -> Path:
+    """Where earlier releases saved chats."""
+    return paths.home() / "chats"
 
 
-def message(role: str, text: str) -> Message:
-    return {"role": role, "content": well_formed(text)}
-
-
-def well_formed(text: str) -> str:
-    """Bytes that are not UTF-8 reach Python as lone surrogates, which no file or JSON parser takes."""
-    return text.encode(errors="replace").decode()
+def _is_path(name: str) -> bool:
+    return name.endswith(".json") or Path(name).name != name
 
 
 def chat_path(name: str) -> Path:
-    """A plain name is kept under the home. One with a slash, or that ends in .json, is a path."""
-    if name.endswith(".json") or Path(name).name != name:
+    """Where a chat of this name is written. A name that has a slash, or that ends in .json, is a path."""
+    if not name.strip() or not name.isprintable():
+        raise DsparkError("A chat's name cannot be empty or hold a control character.", "Choose another name.")
+    if not _is_path(name):
+        return chats_folder() / f"{name}.json"
+    try:
         return Path(name).expanduser().absolute()
-    return paths.home() / "chats" / f"{name}.json"
+    except RuntimeError as error:
+        raise DsparkError(f"{name} starts with an unknown home folder.", "Write the path in full.") from error
+
+
+def find_chat(name: str) -> Path:
+    """Where a chat of this name is read from."""
+    path = chat_path(name)
+    earlier = _earlier_folder() / path.name
+    return earlier if not _is_path(name) and not path.exists() and earlier.exists() else path
 
 
 def chat_names() -> list[str]:
-    return sorted(file.stem for file in paths.home().glob("chats/*.json"))
+    """The names of all saved chats, with the most recently written first."""
+    written = {}
+    for file in (*_earlier_folder().glob("*.json"), *chats_folder().glob("*.json")):
+        with suppress(OSError):
+            written[file.stem] = file.stat().st_mtime_ns
+    return sorted(written, key=written.__getitem__, reverse=True)
 
 
-def save_chat(path: Path, chat: SavedChat) -> None:
-    if path.parent == paths.home() / "chats":
-        paths.stored("chats").chmod(0o700)
-    messages = [message("system", chat.system), *chat.turns] if chat.system else chat.turns
-    data = {"format": CHAT_FORMAT, "version": CHAT_VERSION, "model": well_formed(chat.model), "think": chat.think}
+def save_chat(path: Path, chat: Conversation) -> None:
+    if path.parent == chats_folder():
+        try:
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise write_error(path, error) from error
+    data = {"format": CHAT_FORMAT, "version": CHAT_VERSION, "model": chat.model, "think": chat.think}
+    if chat.options:
+        data["options"] = chat.options
+    if chat.dropped.messages:
+        data["dropped"] = asdict(chat.dropped)
+    data["messages"] = [message("system", chat.system), *chat.turns] if chat.system else chat.turns
     with whole_file(path) as partial:
         partial.touch(0o600)
-        text = json.dumps(data | {"messages": messages}, indent=1, ensure_ascii=False)
-        partial.write_text(f"{text}\n", encoding="utf-8")
+        partial.write_text(well_formed(json.dumps(data, indent=1, ensure_ascii=False)) + "\n", encoding="utf-8")
 
 
-def load_chat(path: Path) -> SavedChat:
+def load_chat(path: Path) -> Conversation:
     data = _read(path)
     if not isinstance(data, dict) or data.get("format") != CHAT_FORMAT or not isinstance(data.get("version"), int):
         raise _unusable(path, f'it lacks "format": "{CHAT_FORMAT}" or a whole number as "version"')
@@ -64,8 +89,10 @@ def load_chat(path: Path) -> SavedChat:
             f"{path} has format version {data['version']}, and this dspark reads up to {CHAT_VERSION}.",
             "Upgrade dspark.",
         )
-    if not isinstance(data.get("think", False), bool):
+    if not isinstance(think := data.get("think", False), bool):
         raise _unusable(path, '"think" is neither true nor false')
+    if not isinstance(options := data.get("options", {}), dict):
+        raise _unusable(path, '"options" is not an object')
     if not isinstance(data.get("messages"), list):
         raise _unusable(path, 'it has no list of "messages"')
 
@@ -76,12 +103,23 @@ def load_chat(path: Path) -> SavedChat:
             raise _unusable(path, f'message {number} needs a "role" ({" or ".join(roles)}) and text as "content"')
         turns.append(message(entry["role"], entry["content"]))
     system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else None
-    return SavedChat(str(data.get("model") or ""), data.get("think", False), system, turns)
+    dropped = _dropped(data.get("dropped"), len(turns))
+    return Conversation(str(data.get("model") or ""), think, system, tuple(turns), options, dropped)
+
+
+def _dropped(fields: Any, n_turns: int) -> Dropped:
+    """The counts only save time. If editing the file has made them wrong, the next reply works them out again."""
+    with suppress(TypeError):
+        dropped = Dropped(**fields)
+        if all(type(count) is int and count >= 0 for count in fields.values()) and dropped.messages < n_turns:
+            return dropped
+    return Dropped()
 
 
 def _read(path: Path) -> Any:
     if not path.is_file():
-        raise DsparkError(f"There is no saved chat at {path}.", "/load alone lists the saved chats.")
+        remedy = f"{did_you_mean(path.stem, chat_names())}In a chat, /load alone lists the saved chats."
+        raise DsparkError(f"There is no saved chat at {path}.", remedy)
     if path.stat().st_size > LARGEST_BYTES:
         raise _unusable(path, "it is too large")
     try:
@@ -91,4 +129,4 @@ def _read(path: Path) -> Any:
 
 
 def _unusable(path: Path, reason: str) -> DsparkError:
-    return DsparkError(f"{path} is not a saved chat: {reason}.", "Correct it, or name a file that /save wrote.")
+    return DsparkError(f"{path} is not a saved chat: {reason}.", "Correct it, or name another chat.")

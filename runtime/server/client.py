@@ -18,6 +18,14 @@ class Text:
 
 
 @dataclass(frozen=True)
+class PromptProgress:
+    """Counts only the tokens that were not in the cache. A request asks for it with `return_progress`."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Summary:
     finish_reason: str
     tokens: int
@@ -89,7 +97,7 @@ class Client:
                     yield chunk
             raise EOFError
 
-    def chat(self, request: dict[str, Any]) -> Generator[Text | Summary, None, None]:
+    def chat(self, request: dict[str, Any]) -> Generator[PromptProgress | Text | Summary, None, None]:
         """Streams a reply, with its Summary last. Closing the generator stops the reply."""
         with closing(self.stream("/v1/chat/completions", request)) as chunks:
             for chunk in chunks:
@@ -112,8 +120,10 @@ class Client:
                 raise Disconnected("The engine broke off its reply.", "Run the command again.") from error
 
 
-def _events(chunk: dict[str, Any]) -> list[Text | Summary]:
-    events: list[Text | Summary] = []
+def _events(chunk: dict[str, Any]) -> list[PromptProgress | Text | Summary]:
+    events: list[PromptProgress | Text | Summary] = []
+    if progress := chunk.get("prompt_progress"):
+        events.append(PromptProgress(progress["processed"] - progress["cache"], progress["total"] - progress["cache"]))
     for choice in chunk.get("choices", []):
         for key in ("reasoning_content", "content"):
             if text := choice["delta"].get(key):

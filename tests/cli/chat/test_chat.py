@@ -3,11 +3,12 @@
 import json
 import re
 import shutil
+import subprocess
 import time
 
 import psutil
 import pytest
-from harness import dspark, refusal, wait_for
+from harness import DSPARK, dspark, refusal, wait_for
 from terminal import CTRL_C, CTRL_D, Terminal
 
 QUESTION = "What is the capital of France?"
@@ -40,7 +41,7 @@ def test_limits_are_said(engine, demo):
     )
 
 
-def test_history_survives_an_interrupted_reply(engine, demo, session_home):
+def test_history_survives_an_interrupted_reply(engine, demo, chats):
     with Terminal("chat", "demo", "--temperature", 0, "--max-tokens", 500, "--threads", 1) as terminal:
         terminal.at_prompt().enter("My name is Zelda. Say hello.")
         (server,) = psutil.Process(terminal.process.pid).children()
@@ -54,11 +55,11 @@ def test_history_survives_an_interrupted_reply(engine, demo, session_home):
         # What so small a model answers depends on where its reply was cut, so the history is read instead.
         terminal.at_prompt().enter("What is my name?")
         terminal.enter("/save interrupted")
-        messages = json.loads((session_home / "chats/interrupted.json").read_text())["messages"]
+        messages = json.loads((chats / "interrupted.json").read_text())["messages"]
         assert "Zelda" in messages[0]["content"]
         assert len(messages[3]["content"]) >= 15
         assert re.search(r"Messages +6\n.*\nPrompt +\d+ tokens, [1-9]\d+ reused", terminal.enter("/stats"))
-        assert "knows no thinking" in terminal.enter("/think")
+        assert "does not support thinking" in terminal.enter("/think")
         terminal.type(CTRL_D)
         assert terminal.exit_code() == 0
         assert not server.is_running()
@@ -74,6 +75,37 @@ def test_a_full_context_is_said_and_does_not_end_the_chat(engine, demo):
         assert "Paris" in terminal.enter(QUESTION)
 
 
+def test_resuming_reads_the_state_of_the_prompt_from_disk(engine, small, home, monkeypatch, tmp_path):
+    monkeypatch.setenv("DSPARK_HOME", str(home))
+    (notes := tmp_path / "notes.txt").write_text("The quick brown fox jumps over the lazy dog.\n" * 8)
+    flags = ("--max-tokens", 2, "--temperature", 0, "--threads", 1, "--ctx", 1024)
+    dspark("chat", small.target, "--file", notes, "-p", "Who jumps?", "--no-history", *flags)
+    assert not list(home.glob("prompts/*.prompt"))
+
+    dspark("chat", small.target, "--file", notes, "-p", "Who jumps?", "--save", "fox", *flags)
+    with Terminal("chat", "--continue", "--threads", 1) as terminal:
+        terminal.at_prompt().enter("Why?")
+        total, reused = map(int, re.search(r"Prompt +(\d+) tokens, (\d+) reused", terminal.enter("/stats")).groups())
+        assert reused > 128 and total - reused < 64
+        assert re.search(r"top-p +0.95 \(default\)", terminal.enter("/set"))
+
+
+def test_a_running_server_is_used_and_may_stop(engine, small, home, monkeypatch):
+    monkeypatch.setenv("DSPARK_HOME", str(home))
+    dspark("serve", small.target, "--detach", "--port", 0, "--threads", 1)
+    try:
+        with Terminal("chat", small.target, "--threads", 1, "--max-tokens", 3, "--seed", 1) as terminal:
+            assert "Chatting with target at http://127.0.0.1:" in terminal.at_prompt().text
+            assert "tokens/s" in terminal.enter("Hi")
+            assert not psutil.Process(terminal.process.pid).children()
+            dspark("stop")
+            assert "/retry loads the model" in terminal.enter("Still there?")
+            assert "tokens/s" in terminal.enter("/retry")
+            assert "Messages  4" in terminal.enter("/stats")
+    finally:
+        subprocess.run([*DSPARK, "stop"], capture_output=True, check=False)
+
+
 def test_closing_the_terminal_ends_the_engine(engine, small):
     with Terminal("chat", small.target) as terminal:
         (server,) = psutil.Process(terminal.at_prompt().process.pid).children()
@@ -84,6 +116,7 @@ def test_closing_the_terminal_ends_the_engine(engine, small):
 def test_every_folder_may_have_any_name(engine, small, tmp_path, monkeypatch):
     folder = shutil.copytree(small.awq, tmp_path / "模型 é test" / "模型 é")
     monkeypatch.setenv("DSPARK_HOME", str(folder.parent / "home"))
+    monkeypatch.setenv("DSPARK_CHATS", str(folder.parent / "chats"))
     monkeypatch.setenv("DSPARK_ENGINE", str(engine))
     with Terminal(
         "chat", folder, "--max-tokens", 5, "--seed", 1, "--threads", 1, TMPDIR=str(folder.parent)
@@ -91,7 +124,7 @@ def test_every_folder_may_have_any_name(engine, small, tmp_path, monkeypatch):
         assert "Chatting with 模型 é" in terminal.at_prompt().text
         assert "tokens/s" in terminal.enter("你好 é")
         assert "Saved 2 messages" in terminal.enter("/save 对话 é")
-    assert "你好 é" in (folder.parent / "home/chats/对话 é.json").read_text(encoding="utf-8")
+    assert "你好 é" in (folder.parent / "chats/对话 é.json").read_text(encoding="utf-8")
 
 
 def test_control_characters_do_not_reach_the_terminal(engine, small):
@@ -110,7 +143,7 @@ def test_wrong_arguments(small):
         ([small.target, "--draft-length", "8"], "0 to 7"),
         ([small.target, "--draft", small.draft, "--no-draft"], "contradict"),
         ([small.target, "--draft", small.target], "is not a DSpark draft"),
-        ([small.target, "--temperature", "inf"], "not a temperature"),
+        ([small.target, "--temperature", "inf"], "--temperature cannot be inf"),
         ([small.draft], "cannot answer alone"),
         ([small.dspark], "cannot answer alone"),
         ([small.awq / "chat_template.jinja"], "is not a GGUF file"),

@@ -187,7 +187,7 @@ def test_commands(mock):
         assert mock.last_contents == ["four", "Noted.", "five"]
 
 
-def test_save_and_load(mock, home, tmp_path):
+def test_save_and_load(mock, chats, tmp_path):
     (notes := tmp_path / "notes.json").write_text('{"mine": 1}')
     with chat(size=(24, 200)) as terminal:
         assert "no saved chats" in terminal.enter("/load")
@@ -196,8 +196,8 @@ def test_save_and_load(mock, home, tmp_path):
         assert "... One word.\nModèle.\n\nLoaded 2 messages, written with demo. Thinking is on." in shown
 
         terminal.enter("/save french")
-        saved = home / "chats/french.json"
-        assert saved.read_bytes() == (FORMATS / "chat-v1.json").read_bytes().replace(b"demo", b"target-v1")
+        saved = chats / "french.json"
+        assert saved.read_bytes() == (FORMATS / "chat-v1.json").read_bytes()
         assert stat.S_IMODE(saved.stat().st_mode) == 0o600
         terminal.enter("Thanks")
         assert "Saved 4 messages" in terminal.enter("/save")
@@ -210,7 +210,7 @@ def test_save_and_load(mock, home, tmp_path):
         assert "Cannot write" in terminal.enter(f"/save {tmp_path}/missing/chat.json")
         assert notes.read_text() == '{"mine": 1}'
 
-        assert terminal.enter("/load").endswith("\nfrench")
+        assert re.search(r"\nfrench +How do I say", terminal.enter("/load"))
         terminal.enter("/load fr\t")
         assert "is not a saved chat" in terminal.enter(f"/load {notes}")
         assert "no saved chat at" in terminal.enter("/load german")
@@ -250,15 +250,15 @@ def test_escape_sequences_never_reach_the_terminal(mock, home, tmp_path):
         assert not re.search(r"\x1b\]|\x1b\[2J|\x9b|\x07", terminal.raw)
 
 
-def test_the_conversation_is_saved_when_the_engine_dies(mock, home):
+def test_the_conversation_is_saved_when_the_engine_dies(mock, chats):
     mock.script(die=["Half a", {"die": "error: out of memory"}])
     with chat() as terminal:
         terminal.enter("Hello")
         terminal.type("die\r")
         assert terminal.exit_code() == 1
         assert "out of memory" in terminal.text
-        name = re.search(r"/load (\S+)", terminal.text)[1]
-    messages = json.loads((home / f"chats/{name}.json").read_text())["messages"]
+        name = re.search(r"--load (\S+)", terminal.text)[1]
+    messages = json.loads((chats / f"{name}.json").read_text())["messages"]
     assert [message["content"] for message in messages] == ["Hello", "Noted.", "die", "Half a"]
 
 

@@ -17,6 +17,15 @@ def test_a_chat_of_version_1_is_read(tmp_path, encoding):
     assert [turn["content"] for turn in chat.turns] == ["How do I say 模型 in French?\nOne word.", "**Modèle.**"]
 
 
+def test_a_chat_with_options_and_a_file_is_read_and_written_back(tmp_path):
+    chat = load_chat(sample := ROOT / "tests/formats/chat-v1-options.json")
+    assert chat.options == {"temperature": 0.2, "ctx": 256, "model": "demo"}
+    assert [(file.name, file.text) for file in chat.files] == [("notes.md", "```\nBuy milk.\n```")]
+    assert [turn["content"] for turn in chat.prompt()] == [chat.files[0].fenced() + "When?", "Today."]
+    save_chat(tmp_path / "again.json", chat)
+    assert (tmp_path / "again.json").read_bytes() == sample.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -24,6 +33,7 @@ def test_a_chat_of_version_1_is_read(tmp_path, encoding):
         ({"version": "1"}, "whole number"),
         ({"format": None}, '"format"'),
         ({"think": "no"}, "neither true nor false"),
+        ({"options": []}, "not an object"),
         ({"messages": {}}, "no list"),
         ({"messages": ["Hi"]}, "message 1 needs"),
         ({"messages": [{"role": "user", "content": None}]}, "message 1 needs"),

@@ -1,0 +1,89 @@
+"""The options of a running chat: those typed as flags or with /set, those of a resumed chat, and the user's settings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from dspark.cli.chat.conversation import Conversation
+from dspark.cli.options import SettingsFor
+from dspark.runtime.console import REPORTER
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.launch.config import SETTINGS, load_settings
+from dspark.runtime.launch.settings import RunSettings, run_settings
+from dspark.runtime.models.resolve import LocalSource, find_model
+
+REQUEST_OPTIONS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "max_tokens",
+)
+"""Each goes into the request under this name. One that the user has not set is left to the server."""
+SETTABLE = (*REQUEST_OPTIONS, "ctx")
+DRAFT_OPTIONS = ("draft", "no_draft")
+
+
+def flag_name(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def portable_name(model: str) -> str:
+    """A name for the model that also works from another folder. Fails if there is no such model."""
+    source = find_model(model).source
+    return str(source.path) if isinstance(source, LocalSource) else model
+
+
+def _parsed(values: dict[str, Any], names: Iterable[str], label: str) -> dict[str, Any]:
+    """`label` is how an error names an option, with {} for its name."""
+    return {name: SETTINGS[name].parse(values[name], label.format(flag_name(name))) for name in names if name in values}
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    settings_for: SettingsFor
+    model: str
+    chosen: dict[str, Any]
+    """What the user chose for this chat, which wins over their settings and is saved with the chat."""
+
+    @classmethod
+    def from_flags(cls, settings_for: SettingsFor, model: str, typed: dict[str, Any], chat: Conversation) -> Self:
+        """`typed` holds the flags that were given. `chat` is the conversation that is being resumed, or an empty one."""
+        restored = _parsed(chat.options, SETTABLE, "The saved chat's {}")
+        if chat.model and "model" not in typed:
+            try:
+                own_model = portable_name(str(chat.options.get("model", chat.model)))
+                if not typed.keys() & DRAFT_OPTIONS:
+                    drafting = _parsed(chat.options, DRAFT_OPTIONS, "The saved chat's {}")
+                    restored |= drafting | ({"draft": portable_name(drafting["draft"])} if "draft" in drafting else {})
+                model = own_model
+            except DsparkError as error:
+                REPORTER.note(f"The chat goes on with {model}, as its own model was not found. {error.cause}")
+        return cls(settings_for, model, restored | _parsed(typed, (*SETTABLE, *DRAFT_OPTIONS), "--{}"))
+
+    def with_value(self, name: str, text: str | None) -> Self:
+        """None returns the option to the user's setting or its default."""
+        others = {key: value for key, value in self.chosen.items() if key != name}
+        return replace(self, chosen=others if text is None else others | _parsed({name: text}, [name], "{}"))
+
+    def with_model(self, model: str) -> Self:
+        """A draft that was named belongs to the model before."""
+        chosen = {name: value for name, value in self.chosen.items() if name != "draft"}
+        return replace(self, model=portable_name(model), chosen=chosen)
+
+    def request_fields(self) -> dict[str, Any]:
+        return load_settings(self.model, REQUEST_OPTIONS, **self.chosen)
+
+    def run_settings(self) -> RunSettings:
+        """The chat's own choices take the place of their flags, which may since have been taken back."""
+        names = ("ctx", *DRAFT_OPTIONS)
+        own = run_settings(self.model, **{name: self.chosen[name] for name in names if name in self.chosen})
+        return replace(self.settings_for(self.model), **{name: getattr(own, name) for name in names})
+
+    def to_save(self) -> dict[str, Any]:
+        models = {"model": self.model, "draft": self.chosen.get("draft")}
+        return self.chosen | {key: portable_name(name) for key, name in models.items() if name}
