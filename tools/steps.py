@@ -1,109 +1,77 @@
-"""Times single steps and prompts on the patched engine. docs/measurements.md has the results.
+"""Times a long prompt, and steps of 1 and 8 tokens at its end, with either cache and in stock llama.cpp.
 
-    python tools/steps.py TARGET.gguf DRAFT.gguf [--depth N] [--stock STOCK-TARGET.gguf]
+    python tools/steps.py FOLDER [--depth N] [--earlier ENGINE]
 
-The servers take turns. Step times are the scheduler's own records, read after each reply.
+FOLDER gets a twin of 3 layers with a small vocabulary. The servers take turns, and the times are their own.
 """
 
 import argparse
-import json
 import random
 import statistics
-import subprocess
-import tempfile
-import time
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from dspark.runtime.engine.build import build, server_path
+from twin import write_twin
+
+from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.build import build
+from dspark.runtime.measure.baseline import PLAIN, Stock
+from dspark.runtime.measure.stats import Ratio
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.command import Launch, server_command
-from dspark.runtime.server.process import LOOPBACK, claim_port
+from dspark.runtime.server.command import KvType, Launch, server_command
+from dspark.runtime.server.process import run_server
 
-TURNS, PROMPT_TOKENS = 9, 256
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@contextmanager
-def serving(command: list[str]) -> Iterator[Client]:
-    """`run_server` would pass a flag that stock lacks."""
-    client = Client(LOOPBACK, claim_port(LOOPBACK, 0))
-    with subprocess.Popen([*command, "--port", str(client.port)], stderr=subprocess.DEVNULL) as process:
-        try:
-            while not client.is_ready():
-                if process.poll() is not None:
-                    raise SystemExit(f"This failed: {' '.join(command)}")
-                time.sleep(0.1)
-            yield client
-        finally:
-            process.terminate()
+LAYERS, VOCABULARY = 3, 4096
+STEP_TURNS = 41
+OURS = "F16 cache"
 
 
-def complete(client: Client, prompt: list[int], tokens: int) -> Any:
-    body = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True, "return_tokens": True}
-    with DIRECT.open(f"{client.url}/completion", json.dumps(body).encode()) as reply:
-        return json.load(reply)
+def milliseconds(client: Client, kept: list[int], new: list[int]) -> float:
+    body = {"prompt": kept + new, "n_predict": 1, "temperature": 0, "ignore_eos": True, "cache_prompt": bool(kept)}
+    timings = client.call("/completion", body)["timings"]
+    if timings["prompt_n"] != len(new):
+        raise SystemExit(f"A server computed {timings['prompt_n']} tokens in place of {len(new)}.")
+    return float(timings["prompt_ms"])
 
 
-def recorded(costs: Path, length: int) -> float:
-    """Milliseconds at the greatest depth. The draft has the length -1."""
-    rows = [line.split() for line in costs.read_text().splitlines()[1:]]
-    return 1000 * float([row for row in rows if int(row[2]) == length][-1][4])
-
-
-def report(title: str, pairs: list[tuple[float, float]]) -> None:
-    first, second = (statistics.median(side) for side in zip(*pairs, strict=True))
-    ratios = sorted(a / b for a, b in pairs)
-    print(
-        f"{title}: {statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}); {first:.0f} and {second:.0f} ms"
-    )
+def report(title: str, clients: dict[str, Client], kept: list[int], turns: list[list[int]]) -> None:
+    rows = [[milliseconds(client, kept, new) for client in clients.values()] for new in turns]
+    times = dict(zip(clients, zip(*rows, strict=True), strict=True))
+    print(title)
+    for name, column in times.items():
+        ratio = Ratio.of(column, times[OURS])
+        interval = f" ({ratio.low:.2f} to {ratio.high:.2f})" if ratio.low else ""
+        print(f"  {name:12}{statistics.median(column):9.1f} ms, {ratio.median:.2f}x the time{interval}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("target", type=Path)
-    parser.add_argument("draft", type=Path)
-    parser.add_argument("--depth", type=int, default=32)
-    parser.add_argument("--stock", type=Path, help="also time prompts against stock llama.cpp with this file")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--depth", type=int, default=8192)
+    parser.add_argument("--prompts", type=int, default=3, help="how often the long prompt is timed")
+    parser.add_argument("--earlier", type=Path, help="also time this build of dspark's engine")
     arguments = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        costs = {length: Path(scratch, str(length)) for length in (0, 7)}
-        ours = {}
-        for length, file in costs.items():
-            launch = Launch(
-                "model",
-                arguments.target,
-                arguments.draft,
-                str(length),
-                extra=("--draft-costs", str(file)),
-                engine=build(),
-            )
-            ours[length] = stack.enter_context(serving(server_command(launch)))
+    ours, theirs = (write_twin(arguments.folder, stock, LAYERS, VOCABULARY)[0] for stock in (False, True))
+    context, engine = arguments.depth + 256, build(reporter=REPORTER)
+    builds = {OURS: (engine, KvType.f16), "Q8_0 cache": (engine, KvType.q8_0)}
+    builds |= {"earlier": (arguments.earlier, KvType.f16)} if arguments.earlier else {}
+    commands = {
+        name: server_command(Launch("twin", ours, context=context, engine=folder, kv_type=cache))
+        for name, (folder, cache) in builds.items()
+    }
+    commands["stock"] = Stock(build(True, REPORTER), theirs, None, False, context, None).command(PLAIN)
 
-        steps, drafts = [], []
-        for _ in range(TURNS):
-            for client in ours.values():
-                complete(client, [100] * arguments.depth, 24)
-                time.sleep(0.1)  # the costs are saved after the reply
-            steps.append((recorded(costs[7], 7), recorded(costs[0], 0)))
-            drafts.append((recorded(costs[7], -1), recorded(costs[7], 7)))
-        report("Step of 8 tokens over step of 1", steps)
-        report("Drafting 7 tokens over step of 8", drafts)
-
-        if arguments.stock:
-            stock = stack.enter_context(
-                serving([str(server_path(build(stock=True))), "-m", str(arguments.stock), "-c", "8192"])
-            )
-            prompts = (random.Random(turn).choices(range(100, 1000), k=PROMPT_TOKENS) for turn in range(TURNS))
-            times = [
-                [complete(client, prompt, 1)["timings"]["prompt_ms"] for client in (stock, ours[7])]
-                for prompt in prompts
-            ]
-            report(f"Prompt of {PROMPT_TOKENS} tokens, stock over ours", [(theirs, mine) for theirs, mine in times])
+    with ExitStack() as stack:
+        clients = {
+            name: stack.enter_context(run_server(command, is_stock=name == "stock")).client
+            for name, command in commands.items()
+        }
+        prompt = random.Random(0).choices(range(1000, VOCABULARY), k=arguments.depth)
+        report(f"A prompt of {len(prompt)}", clients, [], [prompt] * arguments.prompts)
+        for length in (1, 8):
+            turns = [[100 * length + turn] * length for turn in range(STEP_TURNS)]
+            report(f"A step of {length} after it", clients, prompt, turns)
 
 
 if __name__ == "__main__":

@@ -26,11 +26,13 @@ DRAFT_LAYERS, RANK, MASK = 5, 256, 75982
 TAPS = (2, 11, 21, 31, 40)
 VENDOR_RATES = "0.88,0.78,0.70,0.63,0.56,0.51,0.46"
 DISTINCT_ROWS = 509
-Q6_K = BY_NAME["q6_k"]
+LOGIT_SPREAD = 6.3
+"""Makes logits as peaked as a real model's. Flat ones cost the sampler far more."""
+Q4_K, Q6_K = BY_NAME["q4_k"], BY_NAME["q6_k"]
 
 
 class RandomWeights(Weights):
-    """A few rows over and over, which is quick to write. Each copy has an address of its own, so no cache gains."""
+    """The blocks of a few rows in ever new combinations, which is quick to write."""
 
     least_rows = 1 << 14
 
@@ -39,25 +41,34 @@ class RandomWeights(Weights):
 
     def values(self, rows: slice) -> Floats:
         if len(self.shape) == 1:
-            return np.ones((1, *self.shape), np.float32)
+            return np.full((1, *self.shape), LOGIT_SPREAD if self.name == "output_norm" else 1, np.float32)
+        if self.name == "conf_proj":  # a confidence that says nothing, as acceptance is simulated
+            return np.zeros(self.shape, np.float32)
         rng = np.random.default_rng([zlib.crc32(self.name.encode()), rows.start])
         shape = (min(DISTINCT_ROWS, rows.stop - rows.start), self.shape[1])
         return rng.standard_normal(shape, np.float32) / np.float32(shape[1] ** 0.5)
 
     def encode(self, rows: slice, encoding: Encoding) -> Bytes:
-        encoded = self._random_q6_k() if encoding == Q6_K else super().encode(rows, encoding)
-        return np.resize(encoded, (rows.stop - rows.start, encoded.shape[1]))
+        encoded = self._random_k_quant(encoding) if encoding in (Q4_K, Q6_K) else super().encode(rows, encoding)
+        blocks = encoded.reshape(len(encoded), -1, encoding.block_bytes)
+        n_rows, n_blocks = rows.stop - rows.start, blocks.shape[1]
+        picks = np.random.default_rng(rows.start).integers(0, len(blocks), (n_rows, n_blocks))
+        mixed: Bytes = blocks[picks, np.arange(n_blocks)].reshape(n_rows, -1)
+        return mixed
 
-    def _random_q6_k(self) -> Bytes:
-        """The gguf package cannot round to this type. Any bytes will do, but for the F16 scale that ends a block."""
-        shape = (DISTINCT_ROWS, self.shape[1] // Q6_K.block, Q6_K.block_bytes)
-        blocks = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-        blocks[..., -2:] = np.array([2**-16], "<f2").view(np.uint8)
+    def _random_k_quant(self, encoding: Encoding) -> Bytes:
+        """The gguf package cannot round to these types. Any bytes will do, but for a block's F16 scales."""
+        shape = (DISTINCT_ROWS, self.shape[1] // encoding.block, encoding.block_bytes)
+        blocks = np.random.default_rng(zlib.crc32(self.name.encode())).integers(0, 256, shape, np.uint8)
+        if encoding == Q6_K:
+            blocks[..., -2:] = np.array([2**-16], "<f2").view(np.uint8)
+        else:
+            blocks[..., :4] = np.array([2**-14, 7.5 * 2**-14], "<f2").view(np.uint8)
         return blocks.reshape(DISTINCT_ROWS, -1)
 
 
 class RandomSketch(sketch.HeadSketch):
-    """Fitted to a head that repeats its rows, a sketch would be full of ties."""
+    """Costs the engine what a fitted one does, and is quick to write."""
 
     def basis(self) -> Floats:
         return RandomWeights("basis", (1 + sketch.N_DIRECTIONS, self.head.shape[1])).values(slice(0, DISTINCT_ROWS))
@@ -88,6 +99,23 @@ def _layers(size: Dimensions, has_head_norms: bool) -> dict[str, tuple[int, ...]
     return {f"blk.{layer}.{name}": shape for layer in range(size.layers) for name, shape in parts.values()}
 
 
+def _write_target(path: Path, size: Dimensions, usual: Encoding, others: dict[str, Encoding]) -> None:
+    table = (size.vocabulary, size.width)
+    shapes = {"token_embd": table, "output": table, "output_norm": (size.width,)} | _layers(size, False)
+    fields = size.fields("llama") | _tokenizer(size)
+    write_gguf(path, "llama", fields, _tensors(shapes, usual, others), f"Writing {path.name}", REPORTER)
+
+
+def write_q4_k_m_twin(folder: Path, layers: int) -> Path:
+    """The target in the mix of types that the vendor's GGUF file has."""
+    target, eighth = folder / f"twin-target-{layers}-{TARGET.vocabulary}-q4_k_m.gguf", layers // 8
+    if not target.exists():
+        finer = [n for n in range(layers) if not eighth <= n < 7 * layers // 8 or (n - eighth) % 3 == 2]
+        names = ["output", *(f"blk.{layer}.{part}" for layer in finer for part in ("attn_v", "ffn_down"))]
+        _write_target(target, replace(TARGET, layers=layers), Q4_K, dict.fromkeys(names, Q6_K))
+    return target
+
+
 def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARGET.vocabulary) -> tuple[Path, Path]:
     """The target and the draft, in the types that dspark or llama.cpp's Q4_0 gives them. Files that exist are kept."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -97,11 +125,7 @@ def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARG
     target, draft = (folder / f"twin-{role}-{layers}-{vocabulary}-{usual.name}.gguf" for role in ("target", "draft"))
 
     if not target.exists():
-        shapes = {"token_embd": table, "output": table, "output_norm": (size.width,)} | _layers(size, False)
-        tensors = _tensors(shapes, usual, {"output": Q6_K} if is_stock else {"output": W6, "token_embd": Q8_0})
-        write_gguf(
-            target, "llama", size.fields("llama") | _tokenizer(size), tensors, f"Writing {target.name}", REPORTER
-        )
+        _write_target(target, size, usual, {"output": Q6_K} if is_stock else {"output": W6, "token_embd": Q8_0})
     if not draft.exists():
         taps = sorted({max(1, tap * layers // TARGET.layers) for tap in TAPS})
         markov = dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
@@ -124,3 +148,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for stock in (False, True):
         print(*write_twin(arguments.folder, stock, arguments.layers), sep="\n")
+    print(write_q4_k_m_twin(arguments.folder, arguments.layers))

@@ -9,7 +9,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
@@ -98,11 +98,11 @@ def measure_divergence(
     divergences: list[float] = []
     agreements: list[bool] = []
     with tempfile.TemporaryFile(dir=folder) as stored:
-        with closing(_logits(reference, passages, threads, reporter)) as batches:
+        with closing(logits_of(reference, passages, reporter, n_threads=threads)) as batches:
             for rows in batches:
                 stored.write(rows.tobytes())
         stored.seek(0)
-        with closing(_logits(model, passages, threads, reporter)) as batches:
+        with closing(logits_of(model, passages, reporter, n_threads=threads)) as batches:
             for rows in batches:
                 theirs = np.frombuffer(stored.read(rows.nbytes), np.float16).reshape(rows.shape)
                 batch_divergences, batch_agreements = compare_logits(rows, theirs)
@@ -112,20 +112,20 @@ def measure_divergence(
     return Divergence(positions, mean, p99, sum(agreements) / positions)
 
 
-def _logits(
-    model: Path, passages: Sequence[Passage], threads: int | None, reporter: Reporter
+def logits_of(
+    model: Path, passages: Sequence[Passage], reporter: Reporter, **settings: Any
 ) -> Generator["Logits", None, None]:
     """Rows less their maximum, as F16: its rounding is finest where the probability is, and adds under 1e-6 nats."""
     import numpy as np
 
     api = import_bindings(reporter)
-    settings = {"n_ctx": max(BATCH, *(len(passage.tokens) for passage in passages)), "n_batch": BATCH}
+    settings |= {"n_ctx": max(BATCH, *(len(passage.tokens) for passage in passages)), "n_batch": BATCH}
     total, done = sum(len(passage.tokens) - 1 for passage in passages), 0
     # Llama.eval would keep the logits of a whole context, so batches go through the C interface.
     batch = api.llama_batch_init(BATCH, 0, 1)
     try:
         with (
-            closing(open_llama(model, reporter, n_threads=threads, **settings)) as llama,
+            closing(open_llama(model, reporter, **settings)) as llama,
             reporter.task(f"Computing the logits of {model.stem}", total) as update,
         ):
             for passage in passages:
