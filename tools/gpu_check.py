@@ -14,7 +14,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from steps import recorded
 from twin import TARGET, VENDOR_RATES, write_twin
 
 from dspark.runtime.console import REPORTER
@@ -31,6 +30,12 @@ from dspark.runtime.server.process import run_server
 
 ROOT = Path(__file__).parent.parent
 TESTS = ("tests/patches/test_gpu_kernels.py", "tests/patches/test_gpu_models.py")
+
+
+def recorded(costs: Path, length: int) -> float:
+    """The milliseconds that the scheduler has learnt for a step at this draft length, at the greatest depth."""
+    rows = [line.split() for line in costs.read_text(encoding="utf-8").splitlines()[1:]]
+    return 1000 * float([row for row in rows if int(row[2]) == length][-1][4])
 
 
 def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace) -> dict[str, list[float]]:

@@ -129,7 +129,8 @@ def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARG
     if not draft.exists():
         taps = sorted({max(1, tap * layers // TARGET.layers) for tap in TAPS})
         markov = dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
-        shapes = {"fc": (size.width, size.width * len(taps)), "conf_proj": (1, size.width + RANK), **markov}
+        shapes: dict[str, tuple[int, ...]] = {"fc": (size.width, size.width * len(taps))}
+        shapes |= {"conf_proj": (1, size.width + RANK), **markov}
         shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(draft_size, True)
         shapes |= {} if is_stock else {"output": table}
         tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
