@@ -72,6 +72,7 @@ DSPARK_INLINE void add_blocks(const Block * first, const Block * second, const I
                 const float32x4_t scale = vmulq_f32(scales[row], vld1q_f32(x[token].scales + 4 * half));
                 sums[row][token].*part  = vfmaq_f32(sums[row][token].*part, scale, vcvtq_f32_s32(dots[i]));
             }
+            asm volatile("" ::: "memory");  // or the compiler starts every pair at once, and runs out of registers
         }
     }
 }
