@@ -30,7 +30,7 @@ def installed(tmp_path_factory):
 def test_the_wheel_holds_the_patches_the_draft_and_the_notices(installed):
     assert {path.name for path in installed.iterdir() if "dist-info" not in path.name} == {"bin", "dspark"}
     patches = [file.resolve().relative_to(ROOT.resolve()) for file in (*overlay_files(), *patch_series())]
-    assert all((installed / "dspark" / name).is_file() for name in [*patches, "models.lock"])
+    assert all((installed / "dspark" / name).is_file() for name in [*patches, "models.lock", "__init__.py", "py.typed"])
     assert 0 < (installed / "dspark/runtime/models/demo-draft/weights.npz").stat().st_size < 25e6
     assert {path.name for path in installed.glob("*.dist-info/licenses/*")} == {"LICENSE", "NOTICE"}
 
