@@ -77,7 +77,9 @@ RUN_OPTIONS = {
     "draft_length": Annotated[
         str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")
     ],
-    "ctx": Annotated[int, typer.Option(metavar="N", min=16, max=2**24, help="Context size in tokens.")],
+    "ctx": Annotated[
+        str, typer.Option(metavar="auto|N", help="Context size in tokens; auto takes up to 32768, as memory allows.")
+    ],
     "kv_type": Annotated[
         KvType,
         typer.Option(

@@ -34,7 +34,7 @@ class ServeOptions(TypedDict, total=False):
     draft: Model | None
     no_draft: bool
     draft_length: int | str
-    ctx: int
+    ctx: int | str
     kv_type: str
     threads: int | None
     backend: str

@@ -31,7 +31,7 @@ from dspark.runtime.measure.summary import summarize
 from dspark.runtime.measure.timing import FEWEST_TOKENS
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.server import arguments
-from dspark.runtime.server.command import Launch
+from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
 
 JSON_VERSION = 1
 SMALLEST_CONTEXT = 256
@@ -75,12 +75,12 @@ def bench(
       dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
     """
     extra = context.meta[options.ENGINE_ARGUMENTS]
-    runs = [replace(settings_for(model), extra=extra) for model in models or [DEFAULT_MODEL]]
+    runs = [replace(settings_for(model), extra=extra, auto_ctx=DEFAULT_CONTEXT) for model in models or [DEFAULT_MODEL]]
     if compare_backends:
         if context.params["backend"] != Backend.auto:
             raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
         runs = [replace(run, backend=Backend.cpu) for run in runs]
-    _check_arguments(extra, stock, seconds, min(run.ctx for run in runs))
+    _check_arguments(extra, stock, seconds, min(run.ctx_bound for run in runs))
     if plot:
         check_plot_path(plot)
     asked = load_prompts(prompts)

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from dspark.cli import options
-from dspark.cli.chat.attachments import read_attachment
+from dspark.cli.chat.attachments import join_message, read_attachment
 from dspark.cli.chat.autosave import Autosave
 from dspark.cli.chat.chat_options import ChatOptions
 from dspark.cli.chat.conversation import Conversation
@@ -90,7 +90,7 @@ def chat(
     no_history = settings.pop("no_history", False)
     conversation = replace(conversation, **{key: settings[key] for key in settings if key in typed or not loaded_name})
 
-    context_size = chat_options.run_settings().ctx
+    context_size = chat_options.run_settings().ctx_bound
     attachments = [read_attachment(name, context_size) for name in files or ()]
     question = _only_question(prompt, context_size)
     autosave = Autosave(keeps_history=not no_history and (question is None or resume))
@@ -99,6 +99,9 @@ def chat(
         autosave.also_save_as(save)
 
     with echo_off(), closing(Session(chat_options, conversation, no_history, question is not None)) as session:
+        session.opening = "".join(file.fenced() for file in conversation.files) + join_message(
+            attachments, question or ""
+        )
         with _importing(["painter"] * is_screen(sys.stdout) + ["repl"] * (question is None)):
             session.connect()
         session.attach(attachments)

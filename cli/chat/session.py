@@ -32,6 +32,8 @@ class Session:
         self.is_one_shot = is_one_shot
         self.attachments: list[Attachment] = []
         """The files for the next message."""
+        self.opening = ""
+        """The files and the piped text that the chat starts with, for which --ctx auto makes room."""
         self.summary: Summary | None = None
         self._draft_warnings: set[str] = set()
         self._server_scope = ExitStack()
@@ -40,7 +42,7 @@ class Session:
     def connect(self) -> tuple[Launch, Server]:
         """Finds or starts a server, unless the session has one."""
         if not self._running:
-            settings = replace(self.options.run_settings(), keeps_prompts=not self.is_private)
+            settings = replace(self.options.run_settings(), keeps_prompts=not self.is_private, opening=self.opening)
             # A shared server keeps a prompt off the disk only by computing all of it again for every message.
             may_share = self.is_one_shot or not self.is_private
             self._running = self._server_scope.enter_context(reuse_or_start(settings, REPORTER, may_share))

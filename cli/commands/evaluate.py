@@ -19,6 +19,7 @@ from dspark.runtime.measure.scores import (
     score_on_tasks,
 )
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.server.command import DEFAULT_CONTEXT
 
 JSON_VERSION = 1
 MAX_TOKENS, MAX_TOKENS_THINKING = 256, 4096
@@ -55,10 +56,10 @@ def evaluate(
       dspark eval minicpm5-2b --against minicpm5-2b-bf16
       dspark eval model-w4.gguf --against model-bf16.gguf --text book.txt
     """
-    runs = [settings_for(model)]
+    runs = [replace(settings_for(model), auto_ctx=DEFAULT_CONTEXT)]
     if against is not None:
         find_model(against)  # a mistyped name shows before the first model is converted
-        runs.append(replace(settings_for(against), draft=None))
+        runs.append(replace(settings_for(against), draft=None, auto_ctx=DEFAULT_CONTEXT))
     if not math.isfinite(temperature):
         raise DsparkError(f"--temperature {temperature} is not a temperature.", "Use a number such as 0.7.")
     if text and tasks:
@@ -118,4 +119,6 @@ def _score_table(report: Report) -> list[str]:
         for model in models
         if (refused := [answer for answer in model["answers"] if answer["outcome"] == "refused"])
     ]
-    return [heading, table(rows), *refusals]
+    has_failures = any(score["correct"] < score["tasks"] for score in scores)
+    hint = ['To read the replies that failed, add --json: each is under "answers", with its "outcome".'] * has_failures
+    return [heading, table(rows), *refusals, *hint]

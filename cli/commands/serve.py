@@ -4,20 +4,26 @@ import json
 import os
 import shlex
 import subprocess
+import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dspark.cli import options
-from dspark.runtime.console import REPORTER
+from dspark.cli.tables import table
+from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.serving import prepare_serving, serve_detached, serve_in_foreground
 from dspark.runtime.launch.start import command_for
 from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.server import arguments
 from dspark.runtime.server.command import Launch
 from dspark.runtime.server.process import LOOPBACK, Server
+
+LOG_FLAGS = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
 
 
 @options.with_run_options
@@ -67,18 +73,30 @@ def serve(
     if print_command:
         print(_command_line([*command_for(launches), *address.flags], api_key_file, address.key))
     elif detach:
-        server = serve_detached(launches, address, REPORTER)
-        _announce(server, launches, api_key_file)
-        REPORTER.note(f"It runs in the background until dspark stop. Log: {server.log}")
+        _announce(*serve_detached(launches, address, REPORTER), api_key_file)
+        REPORTER.note("It runs in the background until dspark stop.")
     else:
-        serve_in_foreground(launches, address, REPORTER, lambda server: _announce(server, launches, api_key_file))
+        # In a terminal, the log would bury the banner. A service manager or a redirection wants it on standard error.
+        logs_to_file = sys.stderr.isatty() and not LOG_FLAGS & set(arguments.flags(launches[0].extra))
+        serve_in_foreground(launches, address, REPORTER, partial(_announce, key_file=api_key_file), logs_to_file)
 
 
 def _shell_line(words: list[str]) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
-def _announce(server: Server, launches: Sequence[Launch], key_file: Path | None) -> None:
+def _facts(launch: Launch) -> list[list[str]]:
+    threads = f"{launch.threads} thread{'s' * (launch.threads != 1)}"
+    return [
+        ["  Model", f"{launch.alias} ({launch.target})"],
+        ["  Draft", str(launch.draft or ("n-gram lookup" if launch.lookup else "none"))],
+        ["  Context", f"{launch.context} tokens, {launch.kv_type.upper()} cache"],
+        ["  Backend", f"{launch.backend}, {launch.gpu.name if launch.gpu else threads}"],
+    ]
+
+
+def _announce(launches: Sequence[Launch], server: Server, key_file: Path | None) -> None:
+    """Standard output gets two lines, the URL and a request, which scripts read."""
     body = json.dumps(
         {"model": launches[0].alias, "messages": [{"role": "user", "content": "Hello"}]}, ensure_ascii=False
     )
@@ -87,7 +105,12 @@ def _announce(server: Server, launches: Sequence[Launch], key_file: Path | None)
         # tr drops what an editor adds to a key: a byte-order mark, the zero bytes of UTF-16, spaces and line ends.
         key = f"$(LC_ALL=C tr -cd '!-~' <{shlex.quote(str(key_file.absolute()))})" if key_file else "$DSPARK_API_KEY"
         line += f' -H "Authorization: Bearer {key}"'
-    print(f"Serving {', '.join(launch.alias for launch in launches)} at {server.url}\n{line}", flush=True)
+    rows = [row for launch in launches for row in _facts(launch)] + [["  Log", str(server.log or "standard error")]]
+    REPORTER.note("")
+    print(printable(f"Serving {', '.join(launch.alias for launch in launches)} at {server.url}"), flush=True)
+    REPORTER.note(f"{table(rows)}\n")
+    print(line, flush=True)
+    REPORTER.note("")
 
 
 def _command_line(command: list[str], key_file: Path | None, key: str | None) -> str:

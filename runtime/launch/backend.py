@@ -79,11 +79,18 @@ def on_gpu(launch: Launch, backend: Backend, is_named: bool, reporter: Reporter)
     if backend in WITHOUT_OUR_KERNELS:
         draft = launch.draft and portable_gguf(launch.draft, reporter)
         placed = replace(placed, target=portable_gguf(launch.target, reporter), draft=draft)
-    return fit_in_memory(placed)
+    return _fitted(placed, reporter)
 
 
 def on_cpu(launch: Launch, reporter: Reporter) -> Launch:
-    placed = fit_in_memory(replace(launch, gpu=None, may_leave_gpu=False))
-    if placed.may_quantize_kv and placed.kv_type == KvType.q8_0:
+    return _fitted(replace(launch, gpu=None, may_leave_gpu=False), reporter)
+
+
+def _fitted(launch: Launch, reporter: Reporter) -> Launch:
+    placed = fit_in_memory(launch)
+    if placed.auto_context and placed.context < placed.auto_context:
+        cache = f"{placed.kv_type.upper()} cache"
+        reporter.note(f"The free memory holds a context of {placed.context} tokens, with its {cache}.")
+    elif placed.may_quantize_kv and placed.kv_type == KvType.q8_0:
         reporter.note(f"A context of {placed.context} tokens fits in memory only with a Q8_0 cache, so that is used.")
     return placed

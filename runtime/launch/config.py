@@ -15,7 +15,7 @@ import platformdirs
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.models.resolve import DEFAULT_MODEL
-from dspark.runtime.server.command import DEFAULT_CONTEXT, KvType
+from dspark.runtime.server.command import KvType
 from dspark.runtime.server.process import LOOPBACK
 from dspark.runtime.text import read_text
 
@@ -30,12 +30,13 @@ class Setting(NamedTuple):
     low: float = -math.inf
     high: float = math.inf
     choices: Sequence[str] = ()
+    """For text, all that it may be. For a number, the words that it may be instead."""
 
     def parse(self, value: Any, where: str) -> Any:
         """Takes text for every kind, as that is all a variable has."""
         text = str(value).strip().lower()
         with suppress(ValueError, KeyError):
-            if self.choices:
+            if text in self.choices or (self.choices and self.kind is str):
                 return self.choices[self.choices.index(text)]
             if self.kind is bool:
                 return TRUTHS[text]
@@ -51,7 +52,7 @@ class Setting(NamedTuple):
         raise DsparkError(f"{where} cannot be {value!r}.", f"Use {self._wanted()}.")
 
     def _wanted(self) -> str:
-        if self.choices:
+        if self.choices and self.kind is str:
             return f"one of: {', '.join(self.choices)}"
         limits = f" from {self.low} " + (f"to {self.high}" if self.high < math.inf else "up")
         limits *= self.low > -math.inf
@@ -61,14 +62,14 @@ class Setting(NamedTuple):
             float: f"a number{limits}",
             list: "a list of texts",
         }
-        return words.get(self.kind, "text in quotes")
+        return ", or ".join([words.get(self.kind, "text in quotes"), *self.choices])
 
 
 RUN_SETTINGS = {
     "draft": Setting(str),
     "no_draft": Setting(bool, False),
     "draft_length": Setting(str, "auto", choices=("auto", *"01234567")),
-    "ctx": Setting(int, DEFAULT_CONTEXT, 16, 2**24),
+    "ctx": Setting(int, "auto", 16, 2**24, choices=["auto"]),
     "kv_type": Setting(str, KvType.auto, choices=list(KvType)),
     "threads": Setting(int, None, 1, 512),
     "backend": Setting(str, Backend.auto, choices=list(Backend)),

@@ -18,6 +18,9 @@ from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
+from dspark.runtime.server.memory import CONTEXT_FLAGS, context_limit
+
+FLAGS_THAT_EXTEND_A_MODEL = {"--rope-scaling", "--rope-scale", "--rope-freq-scale", "--yarn-orig-ctx", "--override-kv"}
 
 
 def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backend | None = None) -> Launch:
@@ -37,12 +40,13 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         require_target(target, header)
         draft = stored_gguf(draft_source, target=model.source, reporter=reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
+    context, is_auto = _context(settings, model.name, target, reporter)
     return Launch(
         model.name,
         target,
         draft,
         settings.draft_length,
-        settings.ctx,
+        context,
         settings.threads or default_threads(),
         settings.parallel,
         settings.extra,
@@ -50,12 +54,26 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         source=model.source,
         draft_source=draft_source,
         lookup=not draft_source and not settings.no_draft,
+        auto_context=context if is_auto else None,
         kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
         may_quantize_kv=settings.kv_type == KvType.auto,
         prompt_cache=_prompt_folder(settings, reporter) if settings.keeps_prompts else None,
         idle_seconds=settings.idle,
         origins=settings.origins,
     )
+
+
+def _context(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
+    """Its size, and whether that may shrink to fit in memory."""
+    limit = context_limit(target)
+    if (passed := arguments.value(settings.extra, CONTEXT_FLAGS) or "").isdecimal():
+        return int(passed) or limit or settings.auto_ctx, False
+    if settings.ctx == "auto":
+        return min(settings.wanted_ctx, limit or settings.wanted_ctx), True
+    if limit and settings.ctx > limit and not FLAGS_THAT_EXTEND_A_MODEL & set(arguments.flags(settings.extra)):
+        reporter.note(f"Warning: {name} holds at most {limit} tokens, so that is its context, not {settings.ctx}.")
+        return limit, False
+    return settings.ctx, False
 
 
 def _usable_draft(draft: Path, target: Path, target_header: Header, reporter: Reporter) -> Path | None:

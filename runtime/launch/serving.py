@@ -62,25 +62,34 @@ def prepare_serving(
 
 
 def serve_in_foreground(
-    launches: Sequence[Launch], address: Address, reporter: Reporter, when_ready: Callable[[Server], None]
+    launches: Sequence[Launch],
+    address: Address,
+    reporter: Reporter,
+    when_ready: Callable[[Sequence[Launch], Server], None],
+    logs_to_file: bool = False,
 ) -> None:
     """Returns when the server has been stopped."""
-    with start(launches, reporter, address) as (placed, server):
+    address = replace(address, port=claim_port(address.host, address.port))
+    log = _log_file(address) if logs_to_file and paths.writable("servers") else None
+    with start(launches, reporter, address, log) as (placed, server):
         registration = registration_of(server, placed)
         try:
             with suppress(DsparkError, OSError):  # on a read-only home it still serves, though ps cannot show it
                 registration.save()
-            when_ready(server)
+            when_ready(placed, server)
             if server.process.wait():
                 raise server.failure()
         finally:
             registration.forget()
 
 
-def serve_detached(launches: Sequence[Launch], address: Address, reporter: Reporter) -> Server:
+def serve_detached(launches: Sequence[Launch], address: Address, reporter: Reporter) -> tuple[Sequence[Launch], Server]:
     """Returns once the server answers, and leaves it running."""
     address = replace(address, port=claim_port(address.host, address.port))
-    log = paths.stored("servers") / f"{address.port}.log"
-    with start(launches, reporter, address, log, outlives=True) as (placed, server):
+    with start(launches, reporter, address, _log_file(address), outlives=True) as (placed, server):
         registration_of(server, placed).save()
-    return server
+    return placed, server
+
+
+def _log_file(address: Address) -> Path:
+    return paths.stored("servers") / f"{address.port}.log"

@@ -1,13 +1,17 @@
 """What a user chooses about how a model runs."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.launch.config import RUN_SETTINGS, load_settings
 from dspark.runtime.models.resolve import DEFAULT_MODEL
-from dspark.runtime.server.command import DEFAULT_CONTEXT, KvType
+from dspark.runtime.server.command import KvType
+
+AUTO_CONTEXT = 32768
+REPLY_TOKENS = 4096
+LONGEST_CONTEXT = 2**20
 
 
 @dataclass(frozen=True)
@@ -18,7 +22,7 @@ class RunSettings:
     draft: str | None = None
     no_draft: bool = False
     draft_length: str = "auto"
-    ctx: int = DEFAULT_CONTEXT
+    ctx: int | Literal["auto"] = "auto"
     kv_type: KvType = KvType.auto
     threads: int | None = None
     backend: Backend = Backend.auto
@@ -29,10 +33,24 @@ class RunSettings:
     """Arguments for llama-server."""
     keeps_prompts: bool = False
     """Whether the state of prompts goes to disk, where a later server finds it."""
+    auto_ctx: int = AUTO_CONTEXT
+    """The most that --ctx auto takes, unless `opening` needs more."""
+    opening: str = field(default="", repr=False)
+    """The text that the first prompt is known to hold."""
 
     def __post_init__(self) -> None:
         if self.draft and self.no_draft:
             raise DsparkError("--draft and --no-draft contradict each other.", "Give one of them.")
+
+    @property
+    def ctx_bound(self) -> int:
+        """What the context cannot exceed, known before the model is."""
+        return LONGEST_CONTEXT if self.ctx == "auto" else self.ctx
+
+    @property
+    def wanted_ctx(self) -> int:
+        """What --ctx auto aims for. No token is shorter than a byte, and spare room takes no memory."""
+        return max(self.auto_ctx, len(self.opening.encode(errors="replace")) + REPLY_TOKENS)
 
 
 def run_settings(model: str, **given: Any) -> RunSettings:

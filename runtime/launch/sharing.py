@@ -1,11 +1,13 @@
 """Lets one command use the server that another has started, and so skip loading the model."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.settings import REPLY_TOKENS, RunSettings
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import KvType, Launch
 from dspark.runtime.server.process import Server, ServerProcess
@@ -15,12 +17,28 @@ from dspark.runtime.server.registry import Registration, ServedModel, running_se
 def _identity(launch: Launch) -> str:
     """By the sources, as a backend may run copies of the files. How many requests run at once changes no reply."""
     sources = [source and source.key() for source in (launch.source, launch.draft_source)]
-    settings = (launch.draft_length, launch.lookup, launch.context, launch.threads, tuple(launch.extra))
+    settings = (launch.draft_length, launch.lookup, launch.threads, tuple(launch.extra))
     return short_hash(sources, str(launch.engine), settings)
 
 
+def _has_context_for(model: ServedModel, server: Server, launch: Launch, settings: RunSettings) -> bool:
+    """What counts is the size that the server aimed for, as a second one would find no more memory than it did."""
+    if not launch.auto_context:
+        return model.context == launch.context
+    if (aim := model.auto_context or model.context) >= launch.auto_context:
+        return True
+    if aim >= settings.auto_ctx:  # the opening was judged by its bytes, and has far fewer tokens
+        with suppress(DsparkError):
+            request = {"content": settings.opening.encode(errors="replace").decode(), "parse_special": False}
+            return len(server.client.call("/tokenize", request)["tokens"]) + REPLY_TOKENS <= model.context
+    return False
+
+
 def registration_of(server: ServerProcess, launches: Sequence[Launch]) -> Registration:
-    models = [ServedModel(each.alias, _identity(each), each.backend, each.kv_type, each.context) for each in launches]
+    models = [
+        ServedModel(each.alias, _identity(each), each.backend, each.kv_type, each.context, each.auto_context)
+        for each in launches
+    ]
     client = server.client
     return Registration(
         server.process.pid, list(server.arguments), client.host, client.port, client.key, server.log, models
@@ -36,8 +54,9 @@ def find_server(launch: Launch, settings: RunSettings, reporter: Reporter) -> tu
             and settings.backend in (Backend.auto, model.backend)
             and settings.kv_type in (KvType.auto, model.kv_type)
             and (server := registration.server(model.name)).client.is_ready()
+            and _has_context_for(model, server, launch, settings)
         ):
-            return replace(launch, kv_type=KvType(model.kv_type)), server
+            return replace(launch, context=model.context, kv_type=KvType(model.kv_type)), server
     if urls := [registration.server().url for model, registration in served if model.name == launch.alias]:
         reporter.note(f"The server at {urls[0]} runs {launch.name} with other settings, so it is loaded once more.")
     return None

@@ -3,6 +3,7 @@
 gguf's own reader rejects our tensor types, takes seconds over a vocabulary, and needs NumPy, which a warm start avoids.
 """
 
+import functools
 import mmap
 import struct
 from dataclasses import dataclass
@@ -75,7 +76,20 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_header(path: Path, brief: bool = False) -> Header:
-    """With `brief`, a file of ours is read only up to its tokenizer, which comes last."""
+    """With `brief`, a file of ours is read only up to its tokenizer, which comes last. Do not change a brief one."""
+    if not brief:
+        return _read_header(path, brief)
+    status = path.stat()
+    return _brief_header(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(8)
+def _brief_header(path: Path, *version: int) -> Header:
+    """A start asks many times, and another converter's file costs tenths of a second each time."""
+    return _read_header(path, brief=True)
+
+
+def _read_header(path: Path, brief: bool) -> Header:
     if not is_gguf(path):
         raise DsparkError(f"{path} is not a GGUF file.", "Pass a GGUF file, or the folder of a checkpoint.")
     try:

@@ -1,7 +1,7 @@
-"""The llama-server arguments that a user gives to a benchmark, sorted by which server can take them."""
+"""The llama-server arguments that a user gives after --."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 RATES = "--spec-synth-rates"
 SYNTHETIC_LENGTH = "--spec-synth-len"
@@ -23,6 +23,11 @@ def flags(arguments: Sequence[str]) -> list[str]:
     return [group[0] for group in grouped(arguments)]
 
 
+def value(arguments: Sequence[str], names: Collection[str]) -> str | None:
+    """Of the flag with these names. The last one wins."""
+    return next((group[1] for group in reversed(grouped(arguments)) if group[0] in names and len(group) > 1), None)
+
+
 def keeping(arguments: Sequence[str], is_kept: Callable[[str], bool]) -> list[str]:
     return [argument for group in grouped(arguments) if is_kept(group[0]) for argument in group]
 
@@ -33,8 +38,7 @@ def without_drafting(arguments: Sequence[str]) -> list[str]:
 
 def simulated_rates(arguments: Sequence[str]) -> list[str]:
     """The last value of --spec-synth-rates, by position."""
-    given = [group[1] for group in grouped(arguments) if group[0] == RATES and len(group) > 1]
-    return given[-1].split(",") if given else []
+    return given.split(",") if (given := value(arguments, [RATES])) else []
 
 
 def is_simulated(arguments: Sequence[str]) -> bool:

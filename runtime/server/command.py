@@ -16,6 +16,7 @@ from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
 from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
+"""For measurements and the bindings. The commands' default is auto."""
 VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p", "0")
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
 REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
@@ -51,6 +52,8 @@ class Launch:
     """With `source`, what the files were made from."""
     lookup: bool = False
     """Without a draft, draft from the text so far."""
+    auto_context: int | None = None
+    """With --ctx auto, the size that it aims for. `context` is as much of that as fits in memory."""
     kv_type: KvType = KvType.f16
     may_quantize_kv: bool = False
     """Whether Q8_0 may take the place of an F16 cache that does not fit."""

@@ -19,9 +19,11 @@ WORKING_BYTES = 200_000_000
 DRAFT_CELLS = 2304
 """The most that a draft keeps for one request: its window and two batches."""
 CONTEXT_STEP = 256
+SMALLEST_AUTO_CONTEXT = 2048
 Q8_0_BLOCK = 32
 BYTES_PER_VALUE = {KvType.f16: 2, KvType.q8_0: (Q8_0_BLOCK + 2) / Q8_0_BLOCK}
-FLAGS_THAT_CHANGE_THE_PLAN = {"-c", "--ctx-size", "-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
+CONTEXT_FLAGS = {"-c", "--ctx-size"}
+FLAGS_THAT_CHANGE_THE_PLAN = CONTEXT_FLAGS | {"-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
 FLAGS_THAT_SPARE_A_GPU = {"-ngl", "--gpu-layers", "--n-gpu-layers", "-nkvo", "--no-kv-offload"}
 
 
@@ -31,6 +33,11 @@ def memory_budget() -> int:
     if not (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MG])(i?)B?", chosen, re.IGNORECASE)):
         raise DsparkError(f"DSPARK_MEMORY={chosen} is not a size.", "Write it like 4GB or 500MB, or unset it.")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** (2 if size[2] in "Mm" else 3))
+
+
+def context_limit(model: Path) -> int | None:
+    """The longest text that it was trained for."""
+    return read_header(model, brief=True).model_field("context_length") or None
 
 
 def _head_sizes(header: Header) -> list[int]:
@@ -70,7 +77,8 @@ def _budget_for(launch: Launch) -> int:
 
 
 def fit_in_memory(launch: Launch) -> Launch:
-    """The launch with the type of cache that fits, or an error that names a context which would."""
+    """The launch with the type of cache and the context that fit, or an error that names a context which would."""
+    launch = replace(launch, context=launch.auto_context or launch.context)
     if launch.may_quantize_kv:
         launch = replace(launch, kv_type=KvType.f16)
     elif launch.kv_type == KvType.q8_0 and not _takes_q8_0(launch.target):
@@ -85,11 +93,19 @@ def fit_in_memory(launch: Launch) -> Launch:
     # Only the CPU's Q8_0 attention is known to give a token the same result in every size of batch.
     if launch.may_quantize_kv and not launch.gpu and _takes_q8_0(launch.target):
         launch = replace(launch, kv_type=KvType.q8_0)
-    if (needed := memory_needed(launch)) <= budget:
+    if memory_needed(launch) <= budget:
         return launch
 
     per_token = max(1, _bytes_per_token(launch.target, launch.kv_type))
     fitting = (budget - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
+    if launch.auto_context:
+        # A GPU that auto chose is not worth most of the context.
+        smallest = max(SMALLEST_AUTO_CONTEXT, launch.context // 4 if launch.may_leave_gpu else 0)
+        if fitting >= smallest:
+            return replace(launch, context=fitting)
+        launch = replace(launch, context=min(launch.context, smallest))
+
+    needed = memory_needed(launch)
     smaller = "Use --no-draft or a smaller model" if launch.draft else "Use a smaller model"
     other_way = "use --backend cpu" if launch.gpu else "set DSPARK_MEMORY to the size that dspark may count on"
     raise DsparkError(

@@ -25,6 +25,7 @@ class ServedModel:
     backend: str
     kv_type: str
     context: int
+    auto_context: int | None = None
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ import sys
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
 from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for, wait_until_gone
+from terminal import Terminal
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.server.client import Client
@@ -99,6 +101,21 @@ def test_an_api_key(engine, small, tmp_path):
     with served(small.target, "--api-key-file", tmp_path / "key") as (_, url):
         assert [status(f"{url}/props"), status(f"{url}/props", **BEARER)] == [401, 200]
     assert KEY not in dspark("serve", small.target, "--api-key-file", tmp_path / "key", "--print-command").stdout
+
+
+def test_the_banner_stands_clear_of_the_log_in_a_terminal(engine, small):
+    with Terminal("serve", small.target, "--draft", small.draft, "--port", 0, "--threads", 1, size=(24, 300)) as screen:
+        screen.expect("\ncurl ")
+        heading, *rows, _, _ = screen.text.strip().splitlines()
+        facts = dict(row.split(maxsplit=1) for row in rows)
+        assert re.fullmatch(r"Serving target at http://127\.0\.0\.1:\d+/v1", heading)
+        assert "listening" in Path(facts.pop("Log")).read_text(errors="replace")
+    assert facts == {
+        "Model": f"target ({small.target})",
+        "Draft": str(small.draft),
+        "Context": "8192 tokens, F16 cache",
+        "Backend": "cpu, 1 thread",
+    }
 
 
 def test_the_line_to_paste_works(engine, small):

@@ -8,6 +8,7 @@ import subprocess
 
 import psutil
 import pytest
+import tiny
 from harness import DSPARK, ROOT, dspark, refusal, request, wait_until_gone
 
 from dspark.runtime import paths
@@ -63,13 +64,21 @@ def test_only_the_same_model_and_settings_are_shared(detach, small, tmp_path, ca
             assert reply["model"] == launch.alias
             return not isinstance(server, ServerProcess)
 
-    assert is_shared(small.target) and is_shared(second, backend="cpu", kv_type="f16")
+    assert is_shared(small.target) and is_shared(second, backend="cpu", kv_type="f16", ctx=8192)
     assert not is_shared(second, may_share=False)
     for other in ({"ctx": 512}, {"kv_type": "q8_0"}, {"draft": str(small.draft)}, {"no_draft": True}):
         assert not is_shared(second, **other)
         assert "with other settings" in capsys.readouterr().err
     os.utime(second, (1, 1))
     assert not is_shared(second)
+
+
+def test_a_long_opening_is_judged_by_its_tokens(detach, tmp_path):
+    tiny.write_awq(tmp_path / "awq", max_position_embeddings=65536)
+    detach(tmp_path / "awq")
+    for opening, fits in ((" the" * 10_000, True), ("\x01" * 40_000, False)):
+        with reuse_or_start(RunSettings(str(tmp_path / "awq"), threads=1, opening=opening)) as (launch, server):
+            assert isinstance(server, ServerProcess) != fits and (launch.context == 32768) == fits
 
 
 def test_a_server_in_the_foreground_is_listed_and_stops_cleanly(engine, small):

@@ -38,6 +38,11 @@ def test_flags_win_over_variables_over_the_models_table_over_the_top(config, mon
     assert [run_settings("m").ctx, run_settings("m", ctx=400).ctx] == [300, 400]
 
 
+def test_auto_in_a_flag_wins_over_a_number(config):
+    config.write_text("ctx = 100")
+    assert run_settings("m", ctx="AUTO").ctx == "auto"
+
+
 def test_a_draft_and_no_draft_override_each_other(config, monkeypatch):
     config.write_text("no-draft = true\n[models.m]\ndraft = './d.gguf'\n")
     assert run_settings("m") == RunSettings("m", draft=str(config.with_name("d.gguf")))

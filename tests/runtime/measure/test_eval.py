@@ -136,6 +136,7 @@ def test_shipped_tasks_on_models_with_different_vocabularies(engine, small, tmp_
     tiny.write_target(tmp_path / "other", vocab_size=352)
     table = dspark("eval", small.target, "--against", tmp_path / "other", "--max-tokens", 2, *QUICK).stdout
     assert "model-written tasks" in table and "tool call" in table and "vocabularies differ" in table
+    assert "replies that failed, add --json" in table
 
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8")
     message = refusal("eval", small.target, "--against", tmp_path / "other", "--text", tmp_path / "text.txt")

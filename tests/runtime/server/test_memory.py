@@ -1,10 +1,14 @@
-"""The type of the context's cache, and what it does to the memory that a launch needs."""
+"""The size of the context and the type of its cache, and the memory that they need."""
 
 import re
 from dataclasses import replace
 
+import psutil
 import pytest
+import tiny
+from harness import dspark, refusal
 
+from dspark.convert.conversion import convert
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.prepare import prepare
@@ -12,31 +16,99 @@ from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.server.command import server_command
 from dspark.runtime.server.memory import memory_needed
 
-CONTEXT = 65536
+CONTEXT, LIMIT = 65536, 131072
 
 
-def prepared(model, **settings):
-    return prepare(run_settings(str(model), ctx=CONTEXT, **settings), REPORTER)
+@pytest.fixture(scope="module")
+def long(tmp_path_factory):
+    """A model with MiniCPM5's limit."""
+    folder = tmp_path_factory.mktemp("long")
+    tiny.write_awq(folder / "awq", max_position_embeddings=LIMIT)
+    convert(folder / "awq", folder / "long.gguf")
+    return folder / "long.gguf"
 
 
-def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, small, monkeypatch, capsys):
-    roomy = prepared(small.target)
+def prepared(model, ctx=CONTEXT, **settings):
+    return prepare(run_settings(str(model), ctx=ctx, **settings), REPORTER)
+
+
+def test_auto_takes_32k_or_the_models_limit(engine, small, long, capsys):
+    assert [prepare(run_settings(str(model)), REPORTER).context for model in (long, small.target)] == [32768, 8192]
+    assert capsys.readouterr().err == ""
+
+
+def test_auto_grows_for_a_long_input_and_a_number_does_not(engine, long):
+    def context(size, **settings):
+        return prepare(replace(run_settings(str(long), **settings), opening="x" * size)).context
+
+    assert context(100) == 32768 and 50_000 < context(50_000) < 60_000 and context(10**7) == LIMIT
+    assert context(50_000, ctx=512) == 512
+
+
+def test_chat_makes_room_for_piped_text_and_files(engine, long, tmp_path, monkeypatch):
+    """With too little memory, the note shows that a larger context was aimed for."""
+    monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(long, 33024)) / 1e6:f}MB")
+    (file := tmp_path / "notes.txt").write_text("\x01" * 40_000)
+    chat = ("chat", long, "--kv-type", "f16", "--threads", 1, "--max-tokens", 1, "-p", "Hi")
+    assert "holds a context" not in dspark(*chat).stderr
+    assert "holds a context of 33024" in refusal(*chat, "--file", file)
+    assert "holds a context of 33024" in refusal(*chat, input=file.read_text())
+
+
+def test_auto_shrinks_to_the_free_memory(engine, long, monkeypatch, capsys):
+    def allow(context):
+        monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(replace(roomy, context=context)) / 1e6:f}MB")
+
+    roomy = prepared(long, "auto")
+    allow(10_000)
+    assert prepared(long, "auto", kv_type="f16").context == 9984
+    assert "holds a context of 9984 tokens" in capsys.readouterr().err
+    tight = prepared(long, "auto")
+    assert tight.kv_type == "q8_0" and 15_000 < tight.context < 20_000
+    allow(300)
+    with pytest.raises(DsparkError, match="at --ctx 2048.*\n--ctx 512 would fit"):
+        prepared(long, "auto")
+
+
+def test_a_context_above_the_models_limit_is_said(engine, small):
+    def printed(*arguments):
+        return dspark("serve", small.target, "--ctx", 20000, "--print-command", *arguments)
+
+    cut = printed()
+    assert "at most 8192 tokens" in cut.stderr and "--ctx-size 8192" in cut.stdout
+    extended = printed("--", "--rope-scaling", "yarn", "--rope-scale", 4)
+    assert not extended.stderr and "--ctx-size 20000" in extended.stdout
+
+
+def test_memory_is_taken_as_the_context_fills(serve, long):
+    def resident(context):
+        with serve(long, context=context, threads=1) as server:
+            server.complete([5] * 20, 4, grammar="root ::= [a-z]*", ignore_eos=True)
+            return psutil.Process(server.engine.process.pid).memory_info().rss
+
+    launch = prepared(long, LIMIT, kv_type="f16")
+    cache = memory_needed(launch) - memory_needed(replace(launch, context=8192))
+    assert resident(LIMIT) - resident(8192) < cache / 10
+
+
+def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, capsys):
+    roomy = prepared(long)
     assert roomy.kv_type == "f16" and "--cache-type-k" not in server_command(roomy)
 
     monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(roomy) / 1e6 - 1}MB")
-    tight = prepared(small.target)
+    tight = prepared(long)
     assert "--cache-type-k q8_0 --cache-type-v q8_0" in " ".join(server_command(tight))
     assert "Q8_0 cache" in capsys.readouterr().err
     costs = [command[command.index("--draft-costs") + 1] for command in map(server_command, (roomy, tight))]
     assert costs[0] != costs[1]
     with pytest.raises(DsparkError, match="would fit"):
-        prepared(small.target, kv_type="f16")
+        prepared(long, kv_type="f16")
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
-def test_the_estimate_is_the_engines_own_size(engine, serve, small, kv_type):
-    launch = prepared(small.target, kv_type=kv_type)
-    with serve(small.target, None, "--verbose", context=CONTEXT, kv_type=launch.kv_type) as server:
+def test_the_estimate_is_the_engines_own_size(engine, serve, long, kv_type):
+    launch = prepared(long, kv_type=kv_type)
+    with serve(long, None, "--verbose", context=CONTEXT, kv_type=launch.kv_type) as server:
         mebibytes = float(re.search(r"KV buffer size = +([\d.]+) MiB", server.log)[1])
     assert memory_needed(launch) - memory_needed(replace(launch, context=0)) == pytest.approx(mebibytes * 2**20, 1e-3)
 
@@ -49,10 +121,10 @@ def test_a_stored_prompt_serves_only_its_own_type(serve, small, tmp_path):
     assert reused == [False, False, True]
 
 
-def test_a_head_size_that_q8_0_cannot_hold(engine, small, monkeypatch):
+def test_a_head_size_that_q8_0_cannot_hold(engine, long, monkeypatch):
     monkeypatch.setattr("dspark.runtime.server.memory._head_sizes", lambda header: [80, 80])
     with pytest.raises(DsparkError, match="divides by 32"):
-        prepared(small.target, kv_type="q8_0")
-    monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(small.target)) / 1e6 - 1}MB")
+        prepared(long, kv_type="q8_0")
+    monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(long)) / 1e6 - 1}MB")
     with pytest.raises(DsparkError, match="would fit"):
-        prepared(small.target)
+        prepared(long)
