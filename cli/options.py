@@ -70,7 +70,7 @@ ModelArgument = Annotated[
         autocompletion=model_names,
     ),
 ]
-BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU that works, or else the CPU.")]
+BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU only if it beats the CPU.")]
 RUN_OPTIONS = {
     "draft": Annotated[str | None, typer.Option(metavar="MODEL", help="A DSpark draft made for the model.")],
     "no_draft": Annotated[bool, typer.Option("--no-draft", help="Decode with neither a draft nor n-gram lookup.")],

@@ -28,9 +28,13 @@ def short_hash(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
+def free_space(folder: Path) -> int:
+    """On the disk where the folder is, or would be."""
+    return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+
+
 def require_space(folder: Path, needed: int, purpose: str, other_way: str) -> None:
-    free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
-    if free < needed:
+    if (free := free_space(folder)) < needed:
         raise DsparkError(
             f"{purpose} needs {human_size(needed)}, but {folder} has {human_size(free)} free.",
             f"Free some space, or {other_way}.",

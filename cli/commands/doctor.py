@@ -1,47 +1,65 @@
 """doctor."""
 
 import platform
-import shutil
 from collections.abc import Iterator
+from typing import Annotated
+
+import typer
 
 from dspark.cli.tables import table
 from dspark.runtime import paths
 from dspark.runtime.console import printable
 from dspark.runtime.engine.build import engine_folder, ready_made_engine, server_path
-from dspark.runtime.engine.gpu_build import gpu_engine_folder, require_buildable
+from dspark.runtime.engine.gpu_build import gpu_engine_folder
 from dspark.runtime.engine.gpu_toolchain import Tool, compiler_tool, tools_for
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.files import human_size
+from dspark.runtime.files import free_space, human_size
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, has_module
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.gpus import INSTALL_DRIVER, find_devices
-from dspark.runtime.launch.backend import try_each_gpu
+from dspark.runtime.launch.config import default_model
 from dspark.runtime.launch.ranking import all_rankings
-from dspark.runtime.progress import SILENT
+from dspark.runtime.launch.readiness import first_run_steps
+from dspark.runtime.launch.settings import run_settings
+from dspark.runtime.launch.verdicts import all_verdicts, forget_all
 from dspark.runtime.server.memory import memory_budget
 
 Rows = Iterator[list[str]]
 
 
-def doctor() -> None:
-    """Show devices, memory and toolchains, and what to install for each missing piece. Builds nothing."""
-    rows = [*_computer(), *_cpu()]
-    for backend in GPU_BACKENDS:
-        if backend != Backend.metal or platform.system() == "Darwin":
-            rows += _gpu(backend)
-    rows += _choice()
+def doctor(
+    show_all: Annotated[bool, typer.Option("--all", help="Also list the backends that have no GPU here.")] = False,
+    forget: Annotated[bool, typer.Option("--forget", help="Make --backend auto try each GPU again.")] = False,
+) -> None:
+    """Say whether chat will work, then show devices, memory and toolchains. Builds nothing."""
+    if forget:
+        forget_all()
+    print(printable(f"{_outlook()}\n"), flush=True)
+    rows: list[list[str]] = []
+    for section in (_computer(), _cpu(), *(_gpu(backend, show_all) for backend in GPU_BACKENDS), _choice()):
+        try:
+            rows.extend(section)  # keeps the rows that came before an error
+        except DsparkError as error:
+            rows.append(["  Problem", f"{error.cause} {error.remedy}"])
     print(printable(table(rows)))
+
+
+def _outlook() -> str:
+    try:
+        model = default_model()
+        steps = first_run_steps(run_settings(model))
+    except DsparkError as error:
+        return f"dspark chat will not work yet. {error}"
+    return f"dspark chat will work, with {model}." + f" It must first {', and '.join(steps)}." * bool(steps)
 
 
 def _computer() -> Rows:
     import psutil
 
-    home = paths.home()
-    disk = shutil.disk_usage(next(path for path in (home, *home.parents) if path.exists()))
     yield ["Computer"]
     yield ["  System", f"{platform.system()} {platform.machine()}, Python {platform.python_version()}"]
+    yield ["  Storage", f"{paths.home()}, {human_size(free_space(paths.home()))} free"]
     yield ["  Memory", f"{human_size(psutil.virtual_memory().total)}, {human_size(memory_budget())} available"]
-    yield ["  Storage", f"{home}, {human_size(disk.free)} free"]
 
 
 def _tool(tool: Tool) -> list[str]:
@@ -49,46 +67,44 @@ def _tool(tool: Tool) -> list[str]:
 
 
 def _cpu() -> Rows:
-    engine, compiler = ready_made_engine() or engine_folder(stock=False), compiler_tool()
     yield ["cpu"]
     yield ["  Device", f"{processor_name()}, {default_threads()} threads"]
+    engine, compiler = ready_made_engine() or engine_folder(stock=False), compiler_tool()
     yield _tool(compiler)
     if not compiler.path:
-        yield ["", "Only GPU backends need it: the CPU's engine can be built with Zig, which is downloaded."]
+        yield ["", "The CPU's engine does not need it: without one, dspark downloads Zig."]
     yield ["  Engine", str(engine) if server_path(engine).is_file() else "not built yet: dspark build --backend cpu"]
 
 
-def _gpu(backend: Backend) -> Rows:
-    yield [backend]
+def _gpu(backend: Backend, show_all: bool) -> Rows:
     try:
         devices = find_devices(backend)
-        for device in devices:
-            kind = "a software rasteriser, which auto never uses" if device.is_software else device.kind
-            yield ["  Device", f"{device.name}, {human_size(device.memory)}, {kind}"]
-        if all(device.is_software for device in devices):
-            yield ["  Device", f"no GPU. {INSTALL_DRIVER[backend]}"]
-    except DsparkError as error:
-        yield ["  Device", f"{error.cause} {error.remedy}"]
-    yield from map(_tool, tools_for(backend))
+    except DsparkError:
+        yield [backend]
+        raise
+    has_gpu = any(not device.is_software for device in devices)
+    if not has_gpu and not (show_all and (backend != Backend.metal or platform.system() == "Darwin")):
+        return
+    yield [backend]
+    for device in devices:
+        kind = "a software rasteriser, which auto never uses" if device.is_software else device.kind
+        yield ["  Device", f"{device.name}, {human_size(device.memory)}, {kind}"]
+    if not has_gpu:
+        yield ["  Device", f"no GPU. {INSTALL_DRIVER[backend]}"]
     if has_module(engine := gpu_engine_folder(backend), backend):
         yield ["  Engine", str(engine)]
-    elif _is_buildable(backend):
+    else:
+        yield from map(_tool, tools_for(backend))
         yield ["  Engine", f"not built yet: dspark build --backend {backend}"]
     if backend in WITHOUT_OUR_KERNELS:
         yield ["  Models", "run from a copy in the portable form"]
 
 
-def _is_buildable(backend: Backend) -> bool:
-    try:
-        require_buildable(backend)
-    except DsparkError:
-        return False
-    return True
-
-
 def _choice() -> Rows:
-    order = [*filter(None, try_each_gpu(lambda gpu: gpu if _is_buildable(gpu) else None, SILENT)), Backend.cpu]
-    yield ["--backend auto"]
-    yield ["  Tries", ", then ".join(order)]
-    for ranking in all_rankings():
-        yield [f"  Measured for {ranking.model}", ", then ".join(ranking.backends)]
+    rows = []
+    for verdict in all_verdicts():
+        found = verdict.objection() or f"Its numbers agree with the CPU's, at {verdict.speedup:.2f} times the speed."
+        rows.append([f"  Tried {verdict.model}", f"{verdict.gpu.name}: {found.splitlines()[0]}"])
+    rows += [[f"  Measured for {ranking.model}", ", then ".join(ranking.backends)] for ranking in all_rankings()]
+    if rows:
+        yield from [["--backend auto (dspark doctor --forget clears this)"], *rows]

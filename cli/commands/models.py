@@ -8,11 +8,10 @@ import typer
 from dspark.cli.options import BackendOption, ModelArgument
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build as build_engine
-from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.engine.source import fetch_source
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.backend import choose_gpu
+from dspark.runtime.launch.backend import built_gpu_engine
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.runtime.models.store import convert_to, stored_gguf
@@ -77,5 +76,4 @@ def build(
     stock: Annotated[bool, typer.Option("--stock", help="Leave out our patches, for a baseline.")] = False,
 ) -> None:
     """Compile the engine, unless it is already built. Prints the folder that holds llama-server."""
-    on_gpu = choose_gpu(backend, lambda gpu: build_for_gpu(gpu, stock, REPORTER, retries=gpu == backend), REPORTER)
-    print(on_gpu or build_engine(stock, REPORTER))
+    print(built_gpu_engine(backend, stock, REPORTER) or build_engine(stock, REPORTER))

@@ -9,8 +9,8 @@ import struct
 import sys
 from collections.abc import Iterator
 
-Found = Iterator[tuple[str, int, str]]
-"""Each device's name, memory in bytes and kind."""
+Found = Iterator[tuple[str, int, str, int]]
+"""Each device's name, memory in bytes, kind and driver version."""
 
 DISCRETE, INTEGRATED, SOFTWARE = "discrete", "integrated", "software"
 MARK = "dspark devices: "
@@ -50,29 +50,30 @@ def _vulkan(library: ctypes.CDLL) -> Found:
         (kind,), (n_heaps,) = struct.unpack_from("I", properties, 16), struct.unpack_from("I", memory, 260)
         heaps = list(struct.iter_unpack("QI4x", memory.raw[264:]))[:n_heaps]
         size = sum(size for size, flags in heaps if flags & 1 or kind != 2)
-        yield _text(properties.raw[20:]), size, {1: INTEGRATED, 2: DISCRETE}.get(kind, SOFTWARE)
+        (version,) = struct.unpack_from("I", properties, 4)
+        yield _text(properties.raw[20:]), size, {1: INTEGRATED, 2: DISCRETE}.get(kind, SOFTWARE), version
 
 
-def _cuda_or_hip(library: ctypes.CDLL, calls: tuple[str, ...], integrated_attribute: int) -> Found:
-    start, get_count, get_name, get_memory, get_attribute = (getattr(library, call) for call in calls)
-    count = ctypes.c_int()
-    if start(0) or get_count(ctypes.byref(count)):
+def _cuda_or_hip(library: ctypes.CDLL, prefix: str, memory_call: str, integrated_attribute: int) -> Found:
+    calls = ("Init", "DriverGetVersion", "DeviceGetName", memory_call, "DeviceGetAttribute")
+    start, get_version, get_name, get_memory, get_attribute = (getattr(library, prefix + call) for call in calls)
+    get_count = library.cuDeviceGetCount if prefix == "cu" else library.hipGetDeviceCount
+    count, version = ctypes.c_int(), ctypes.c_int()
+    if start(0) or get_count(ctypes.byref(count)) or get_version(ctypes.byref(version)):
         return
     for device in range(count.value):
         name, size, is_integrated = ctypes.create_string_buffer(256), ctypes.c_size_t(), ctypes.c_int()
         get_name(name, len(name), device)
         get_memory(ctypes.byref(size), device)
         get_attribute(ctypes.byref(is_integrated), integrated_attribute, device)
-        yield _text(name.raw), size.value, INTEGRATED if is_integrated.value else DISCRETE
+        yield _text(name.raw), size.value, INTEGRATED if is_integrated.value else DISCRETE, version.value
 
 
 def _devices(backend: str, library: ctypes.CDLL) -> Found:
     if backend == "cuda":
-        calls = ("cuInit", "cuDeviceGetCount", "cuDeviceGetName", "cuDeviceTotalMem_v2", "cuDeviceGetAttribute")
-        return _cuda_or_hip(library, calls, 18)
+        return _cuda_or_hip(library, "cu", "DeviceTotalMem_v2", 18)
     if backend == "hip":
-        calls = ("hipInit", "hipGetDeviceCount", "hipDeviceGetName", "hipDeviceTotalMem", "hipDeviceGetAttribute")
-        return _cuda_or_hip(library, calls, 16)
+        return _cuda_or_hip(library, "hip", "DeviceTotalMem", 16)
     return _vulkan(library)
 
 

@@ -8,11 +8,26 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import short_hash
 from dspark.runtime.host import gpu_probe
 from dspark.runtime.host.backends import Backend
+from dspark.runtime.records import read_record, write_record
 
 PROBE_SECONDS = 20
+FOLDER, VERSION = "gpus", 1
+DRIVER_VARIABLES = ("VK_", "GGML_VK_", "MESA_", "CUDA_", "HIP_", "HSA_", "ROCR_", "LD_LIBRARY_PATH")
+DRIVER_PATHS = (
+    "/etc/ld.so.cache",
+    "/etc/vulkan/icd.d",
+    "/usr/share/vulkan/icd.d",
+    "/dev/dri",
+    "/dev/dxg",
+    "/dev/nvidiactl",
+    "%SystemRoot%/System32/DriverStore/FileRepository",
+)
+"""One of them changes when a driver is installed, and on Linux when a GPU is plugged in or the system starts."""
 INSTALL_DRIVER = {
     Backend.vulkan: "Install your GPU's driver; on Debian or Ubuntu: sudo apt install libvulkan1 mesa-vulkan-drivers",
     Backend.cuda: "With an NVIDIA GPU, install its driver; on Debian: sudo apt install nvidia-driver",
@@ -26,10 +41,45 @@ class Device:
     name: str
     memory: int
     kind: str
+    driver: int = 0
 
     @property
     def is_software(self) -> bool:
         return self.kind == gpu_probe.SOFTWARE
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A driver's answer, kept for as long as the drivers stay the same."""
+
+    drivers: str
+    devices: tuple[Device, ...] = ()
+    failure: tuple[str, str] | None = None
+
+
+def known_devices(backend: Backend) -> tuple[Device, ...]:
+    """As `find_devices`, without asking a driver that has been asked before."""
+    if backend == Backend.metal:
+        return find_devices(backend)
+    path, drivers = paths.home() / FOLDER / f"devices-{backend}.json", _driver_state()
+    if not (survey := read_record(path, Survey, VERSION)) or survey.drivers != drivers:
+        if not _has_driver_library(backend):
+            return ()
+        try:
+            survey = Survey(drivers, find_devices(backend))
+        except DsparkError as error:
+            survey = Survey(drivers, failure=(error.cause, error.remedy))
+        if paths.writable(FOLDER):
+            write_record(path, survey, VERSION)
+    if survey.failure:
+        raise DsparkError(*survey.failure)
+    return survey.devices
+
+
+def _driver_state() -> str:
+    files = [os.path.expandvars(path) for path in DRIVER_PATHS]
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(DRIVER_VARIABLES))
+    return short_hash([os.path.exists(file) and os.stat(file).st_mtime_ns for file in files], variables)
 
 
 @functools.cache
@@ -37,13 +87,14 @@ def find_devices(backend: Backend) -> tuple[Device, ...]:
     """The likeliest to be fastest comes first. Raises if the driver fails."""
     if backend == Backend.metal:
         if sys.platform == "darwin" and platform.machine() == "arm64":
-            return (Device("Apple", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), gpu_probe.INTEGRATED),)
+            memory, system = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), platform.release()
+            return (Device("Apple", memory, gpu_probe.INTEGRATED, int(system.replace(".", ""))),)
         return ()
     devices = [Device(*found) for found in _ask_driver(backend)]
     return tuple(sorted(devices, key=lambda device: (device.is_software, device.kind != gpu_probe.DISCRETE)))
 
 
-def _ask_driver(backend: Backend) -> list[tuple[str, int, str]]:
+def _ask_driver(backend: Backend) -> list[tuple[str, int, str, int]]:
     if not _has_driver_library(backend):
         return []
     command = [sys.executable, "-I", "-S", gpu_probe.__file__, backend]

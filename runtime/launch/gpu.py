@@ -9,7 +9,8 @@ from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import gpu_probe
 from dspark.runtime.host.backends import Backend, Gpu
-from dspark.runtime.host.gpus import PROBE_SECONDS, Device, best_device, find_devices
+from dspark.runtime.host.gpus import Device, best_device, find_devices
+from dspark.runtime.launch.gpu_trial import GPU_SECONDS
 from dspark.runtime.progress import Reporter
 
 DEVICE_PREFIXES = {Backend.vulkan: "Vulkan", Backend.cuda: "CUDA", Backend.hip: "ROCm", Backend.metal: "MTL"}
@@ -25,7 +26,7 @@ def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
     command = [str(server_path(engine)), "--list-devices"]
     try:
         result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS, check=False
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=GPU_SECONDS, check=False
         )
         output = (result.stdout + result.stderr).decode(errors="replace")
     except subprocess.TimeoutExpired:

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.backend import on_gpu, try_each_gpu
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import GPU_BACKENDS, Backend
+from dspark.runtime.host.gpus import find_devices
+from dspark.runtime.launch.backend import on_named_gpu
+from dspark.runtime.launch.gpu_trial import GPU_SECONDS
 from dspark.runtime.launch.ranking import Ranking, save_ranking
 from dspark.runtime.measure.summary import Report
 from dspark.runtime.progress import Reporter
@@ -13,12 +16,15 @@ from dspark.runtime.server.process import run_server
 
 
 def on_each_backend(on_cpu: Launch, reporter: Reporter) -> list[Launch]:
-    def attempt(backend: Backend) -> Launch:
-        launch = on_gpu(on_cpu, backend, True, reporter)
-        with run_server(server_command(launch)):
-            return launch
-
-    launches = [on_cpu, *filter(None, try_each_gpu(attempt, reporter, allows_software=True))]
+    launches = [on_cpu]
+    for backend in GPU_BACKENDS:
+        try:
+            if find_devices(backend):
+                launch = on_named_gpu(on_cpu, backend, reporter)
+                with run_server(server_command(launch), start_seconds=GPU_SECONDS):
+                    launches.append(launch)
+        except DsparkError as error:
+            reporter.note(f"Not using {backend}. {error}")
     if len(launches) == 1:
         reporter.note(f"{on_cpu.name} can run on the CPU alone. dspark doctor says what a GPU needs.")
     return [replace(launch, name=f"{launch.name} on {launch.backend}") for launch in launches]
@@ -27,6 +33,11 @@ def on_each_backend(on_cpu: Launch, reporter: Reporter) -> list[Launch]:
 def remember_order(launch: Launch, summaries: Sequence[Report], reporter: Reporter) -> None:
     """Saves the backends in order of speed. Their ratios are comparable, as each is to the benchmark's first column."""
     if len(summaries) > 1 and launch.source:
-        ranked = sorted(summaries, key=lambda model: -(model["against_first_model"] or {"median": 1})["median"])
+        ranked = sorted(summaries, key=lambda model: -_clear_speedup(model["against_first_model"]))
         save_ranking(launch.source.key(), Ranking(launch.name, [Backend(model["backend"]) for model in ranked]))
-        reporter.note(f"{ranked[0]['backend']} was fastest for {launch.name}, and --backend auto will now prefer it.")
+        reporter.note(f"{ranked[0]['backend']} ranks first for {launch.name}, and --backend auto will now prefer it.")
+
+
+def _clear_speedup(ratio: Report | None) -> float:
+    """A GPU that is not clearly faster comes after the CPU."""
+    return 1 if not ratio else ratio["median"] if ratio["finding"] == "faster" else min(ratio["median"], 1)

@@ -67,6 +67,8 @@ class Client:
     key: str | None = None
     model: str | None = None
     """The one that requests go to, on a server with several."""
+    timeout: float | None = None
+    """How many seconds the server may stay silent."""
 
     @property
     def url(self) -> str:
@@ -109,13 +111,17 @@ class Client:
         if self.model:
             route, body = f"{route}?{urlencode({'model': self.model})}", body and body | {"model": self.model}
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-        with closing(http.client.HTTPConnection(self.host, self.port)) as connection:
+        with closing(http.client.HTTPConnection(self.host, self.port, timeout=self.timeout)) as connection:
             try:
                 connection.request(method, route, data, headers)
                 with connection.getresponse() as response:
                     if response.status != 200:
                         raise _refusal(_error_of(response))
                     yield response
+            except TimeoutError as error:
+                raise DsparkError(
+                    f"The engine did not answer in {self.timeout} seconds.", "Run the command again."
+                ) from error
             except (OSError, EOFError, http.client.HTTPException) as error:
                 raise Disconnected("The engine broke off its reply.", "Run the command again.") from error
 

@@ -19,6 +19,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.server.client import Client, Disconnected
 
 LOOPBACK = "127.0.0.1"
+START_SECONDS = 900
+"""Long enough to read a large model from a slow disk."""
 STOP_SECONDS = 5
 """Long enough to write a full context to disk."""
 # For Popen, so that Ctrl-C at the terminal does not reach the process.
@@ -134,6 +136,7 @@ def run_server(
     log: Path | None = None,
     is_stock: bool = False,
     outlives: bool = False,
+    start_seconds: float | None = None,
 ) -> Iterator[ServerProcess]:
     """Yields once the server answers. It ends with the block, or with this process however that ends.
 
@@ -152,10 +155,15 @@ def run_server(
 
         client = Client({"0.0.0.0": LOOPBACK, "::": "::1"}.get(address.host, address.host), address.port, address.key)
         server = ServerProcess(client, log, process, arguments)
+        seconds, began = start_seconds or START_SECONDS, time.monotonic()
         while not client.is_ready():
             if process.poll() is not None:
                 raise server.failure()
-            time.sleep(0.01)
+            if time.monotonic() - began > seconds:
+                raise DsparkError(
+                    f"The engine did not start in {seconds} seconds.", "Close other programs, or try --backend cpu."
+                )
+            time.sleep(0.005)
         try:
             yield server
         except Disconnected as error:

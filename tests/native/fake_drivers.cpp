@@ -39,6 +39,8 @@ void vkGetPhysicalDeviceMemoryProperties(VkPhysicalDevice, VkPhysicalDeviceMemor
 
 int cuInit(unsigned) { return 0; }
 
+int cuDriverGetVersion(int * version) { return *version = 12090, 0; }
+
 int cuDeviceGetCount(int * count) { return *count = 1, 0; }
 
 int cuDeviceGetName(char * name, int, int) { return strcpy(name, "Fake CUDA"), 0; }

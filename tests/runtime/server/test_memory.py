@@ -83,7 +83,7 @@ def test_a_context_above_the_models_limit_is_said(engine, small):
 def test_memory_is_taken_as_the_context_fills(serve, long):
     def resident(context):
         with serve(long, context=context, threads=1) as server:
-            server.complete([5] * 20, 4, grammar="root ::= [a-z]*", ignore_eos=True)
+            server.complete([5] * 20, 4, ignore_eos=True)
             return psutil.Process(server.engine.process.pid).memory_info().rss
 
     launch = prepared(long, LIMIT, kv_type="f16")
