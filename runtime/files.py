@@ -81,7 +81,10 @@ def exclusive(path: Path, reporter: Reporter, activity: str) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         reporter.note(f"Waiting for another dspark process that is {activity}.")
-        lock.acquire()
+        while not lock.is_locked:
+            reporter.waiting()
+            with suppress(Timeout):
+                lock.acquire(timeout=0.2)
     try:
         yield
     finally:

@@ -13,6 +13,9 @@ class Reporter:
     def note(self, text: str) -> None:
         pass
 
+    def waiting(self) -> None:
+        """Called several times a second while a job waits for another process. It may raise to end the wait."""
+
     @contextmanager
     def task(self, title: str, total: int) -> Iterator[Update]:
         yield lambda done: None

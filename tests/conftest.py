@@ -1,4 +1,4 @@
-"""Every test has a home of its own. Engines and the Hub cache are the user's, so that they are made only once."""
+"""Every test has a home of its own. Downloads are the user's, and test engines last, so that each is made only once."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
     signal.signal(signal.SIGHUP, lambda *_: None)
 
-SHARED = {name: paths.stored(name) for name in ("engines", "sources")}
+SHARED = {"engines": paths.stored("test-engines"), "sources": paths.stored("sources")}
 
 
 def pytest_addoption(parser):

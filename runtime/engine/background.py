@@ -28,12 +28,15 @@ class _Background(Reporter):
     def note(self, text: str) -> None:
         self.foreground.note(text)
 
+    def waiting(self) -> None:
+        if self.stop.is_set():
+            raise _Stopped
+
     @contextmanager
     def task(self, title: str, total: int) -> Iterator[Update]:
         def update(done: int) -> None:
             self.done = done
-            if self.stop.is_set():
-                raise _Stopped
+            self.waiting()
 
         yield update
 

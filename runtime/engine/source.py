@@ -52,18 +52,24 @@ def _download(pin: EngineSource, archive: Path) -> None:
 
 def unpack_source(archive: Path, pin: EngineSource, tree: Path) -> None:
     """Writes the pristine source to `tree`."""
-    prefix = PurePosixPath(pin.folder).parts
+    unpack(archive, {pin.folder: tree})
+
+
+def unpack(archive: Path, destinations: dict[str, Path]) -> None:
+    """Writes the named files and folders, which lie under the archive's top folder.
+
+    `extractall` would restore their old times, and so hide a changed file from Ninja.
+    """
     with tarfile.open(archive) as tar:
         for member in tar:
-            parts = PurePosixPath(member.name).parts[1:]
-            inner = parts[len(prefix) :]
+            name = PurePosixPath(member.name.partition("/")[2])
             # .git is a submodule pointer that leads nowhere, and would make Ninja run CMake for ever.
-            if parts[: len(prefix)] != prefix or not member.isfile() or {".git", ".."} & set(inner):
+            if not member.isfile() or {".git", ".."} & set(name.parts):
                 continue
-            path = tree.joinpath(*inner)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if content := tar.extractfile(member):
-                path.write_bytes(content.read())
+            for wanted, destination in destinations.items():
+                if name.is_relative_to(wanted) and (content := tar.extractfile(member)):
+                    (path := destination / name.relative_to(wanted)).parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(content.read())
 
 
 def overlay_files() -> list[Path]:

@@ -4,15 +4,14 @@ import importlib.util
 import os
 import shutil
 import sys
-import tarfile
 import threading
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dspark.runtime import paths
 from dspark.runtime.engine.build import build
-from dspark.runtime.engine.source import fetch_source
+from dspark.runtime.engine.source import fetch_source, unpack
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive
 from dspark.runtime.host.cpu import default_threads
@@ -97,12 +96,6 @@ def _unpacked(reporter: Reporter) -> Path:
         if not folder.is_dir():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            with tarfile.open(fetch_source(pin, reporter)) as tar:
-                for member in tar:
-                    parts = PurePosixPath(member.name).parts[1:]
-                    is_wanted = member.isfile() and parts[:1] in ((PACKAGE,), ("LICENSE.md",)) and ".." not in parts
-                    if is_wanted and (content := tar.extractfile(member)):
-                        partial.joinpath(*parts).parent.mkdir(parents=True, exist_ok=True)
-                        partial.joinpath(*parts).write_bytes(content.read())
+            unpack(fetch_source(pin, reporter), {name: partial / name for name in (PACKAGE, "LICENSE.md")})
             partial.rename(folder)
     return folder

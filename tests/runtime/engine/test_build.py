@@ -8,8 +8,10 @@ import shutil
 import subprocess
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 from harness import DSPARK, dspark, refusal, wait_for
 
 from dspark.cli.commands import storage
@@ -153,6 +155,20 @@ def test_an_error_stops_the_build_beside_it_and_the_next_build_goes_on(patch, tm
     header.touch()
     assert exit_code(build()) == 3
     assert compiled() == ["llama-server.dir/main.c.o"]
+
+
+def test_an_error_does_not_wait_for_another_process_s_build(patch, monkeypatch):
+    patch.write_text(PATCH % (0, 3))
+    monkeypatch.setattr(background, "DELAY_SECONDS", 0)
+    notes = []
+    with (
+        FileLock(work_folder(False).with_suffix(".lock")),
+        pytest.raises(KeyError),
+        background.building_in_background(SimpleNamespace(note=notes.append)),
+    ):
+        wait_for(lambda: notes)
+        raise KeyError
+    assert "Waiting for another" in notes[0] and not work_folder(False).exists()
 
 
 def test_without_a_compiler_zig_builds(archive):

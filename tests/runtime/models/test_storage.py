@@ -25,7 +25,7 @@ KEY = "0123456789ab"
 
 @pytest.fixture(autouse=True)
 def own_home(home):
-    """The usual test home links to the user's real engines, which clean must not be let loose on."""
+    """The usual test home links to engines and sources that last, which clean must not be let loose on."""
     for name in ("engines", "sources"):
         (home / name).unlink()
 
