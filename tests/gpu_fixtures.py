@@ -60,7 +60,7 @@ def gpu_environment(request):
 @pytest.fixture(scope="session")
 def built_gpu(request, engine, gpu_environment):
     with environment(gpu_environment):
-        return open_gpu(Backend(request.config.getoption("gpu") or "vulkan"), is_named=True, reporter=SILENT)
+        return open_gpu(Backend(request.config.getoption("gpu") or "vulkan"), reporter=SILENT)
 
 
 @pytest.fixture(scope="module")

@@ -102,7 +102,7 @@ def main() -> int:
     stock_engine = None if options.only == "tests" else build_for_gpu(options.backend, True, REPORTER)
     if options.prepare:
         return 0
-    gpu = open_gpu(options.backend, True, REPORTER)
+    gpu = open_gpu(options.backend, REPORTER)
     print(f"{gpu.backend} on {gpu.name}", flush=True)
 
     command = [sys.executable, "-m", "pytest", "--quiet", "--gpu", gpu.backend, *TESTS]

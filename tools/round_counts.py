@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=TARGET.layers)
     arguments = parser.parse_args()
 
-    gpu, rates = open_gpu(Backend.vulkan, True, REPORTER), (RATES, VENDOR_RATES)
+    gpu, rates = open_gpu(Backend.vulkan, REPORTER), (RATES, VENDOR_RATES)
     files = write_twin(arguments.folder, True, arguments.layers, VOCABULARY)
     stock = Stock(
         build_for_gpu(Backend.vulkan, True, REPORTER),

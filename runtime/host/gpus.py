@@ -47,6 +47,10 @@ class Device:
     def is_software(self) -> bool:
         return self.kind == gpu_probe.SOFTWARE
 
+    @property
+    def is_discrete(self) -> bool:
+        return self.kind == gpu_probe.DISCRETE
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -91,7 +95,7 @@ def find_devices(backend: Backend) -> tuple[Device, ...]:
             return (Device("Apple", memory, gpu_probe.INTEGRATED, int(system.replace(".", ""))),)
         return ()
     devices = [Device(*found) for found in _ask_driver(backend)]
-    return tuple(sorted(devices, key=lambda device: (device.is_software, device.kind != gpu_probe.DISCRETE)))
+    return tuple(sorted(devices, key=lambda device: (device.is_software, not device.is_discrete)))
 
 
 def _ask_driver(backend: Backend) -> list[tuple[str, int, str, int]]:
@@ -117,11 +121,11 @@ def _has_driver_library(backend: Backend) -> bool:
     return gpu_probe.load(backend) is not None
 
 
-def best_device(backend: Backend, allows_software: bool) -> Device:
+def best_device(backend: Backend) -> Device:
     """A software rasteriser is slower than the CPU backend, so it counts only where it was also named to llama.cpp."""
     if not (devices := find_devices(backend)):
         raise DsparkError(f"There is no {backend} device.", INSTALL_DRIVER[backend])
-    if devices[0].is_software and not (allows_software and os.environ.get("GGML_VK_VISIBLE_DEVICES")):
+    if devices[0].is_software and not os.environ.get("GGML_VK_VISIBLE_DEVICES"):
         raise DsparkError(
             f"The only {backend} device is a software rasteriser, {devices[0].name}.",
             f"{INSTALL_DRIVER[backend]}\nTo test on the rasteriser, set GGML_VK_VISIBLE_DEVICES=0.",

@@ -11,7 +11,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, Gpu, has_module
 from dspark.runtime.host.gpus import best_device, known_devices
 from dspark.runtime.launch import gpu_trial
-from dspark.runtime.launch.gpu import open_gpu
+from dspark.runtime.launch.gpu import listed_gpu, open_gpu
 from dspark.runtime.launch.ranking import load_ranking
 from dspark.runtime.launch.verdicts import Verdict, is_news, load_verdict, save_verdict
 from dspark.runtime.models.store import portable_gguf
@@ -74,7 +74,7 @@ def check_backend(backend: Backend) -> None:
     """Finds what can be known before minutes of downloading and compiling."""
     if backend in GPU_BACKENDS:
         try:
-            best_device(backend, allows_software=True)
+            best_device(backend)
             require_buildable(backend)
         except DsparkError as error:
             raise DsparkError(error.cause, f"{error.remedy}\nOr use --backend cpu.") from error
@@ -95,7 +95,7 @@ def place(launch: Launch, backend: Backend, reporter: Reporter, only_gpu: Backen
 
 
 def on_named_gpu(launch: Launch, backend: Backend, reporter: Reporter) -> Launch:
-    return _with_notes(_on_gpu(launch, open_gpu(backend, True, reporter), False, reporter), reporter)
+    return _with_notes(_on_gpu(launch, open_gpu(backend, reporter), False, reporter), reporter)
 
 
 def on_cpu(launch: Launch, reporter: Reporter) -> Launch:
@@ -106,15 +106,24 @@ def _on_proven_gpu(launch: Launch, backend: Backend, is_ranked: bool, reporter: 
     """A benchmark's order outweighs the trial's timing, but not its check of the numbers."""
     if not (verdict := load_verdict(launch, backend)):
         require_no_long_build(backend)
-        gpu = open_gpu(backend, False, reporter)
-        verdict = _try_out(launch, gpu, _on_gpu(launch, gpu, True, reporter), reporter)
+        verdict = _try_out(launch, backend, reporter)
         save_verdict(launch, verdict)
     if objection := verdict.fault if is_ranked else verdict.objection():
         raise DsparkError(f"{verdict.gpu.name}: {objection}", "To try it again: dspark doctor --forget")
     return _on_gpu(launch, verdict.gpu, True, reporter)
 
 
-def _try_out(launch: Launch, gpu: Gpu, placed: Launch, reporter: Reporter) -> Verdict:
+def _try_out(launch: Launch, backend: Backend, reporter: Reporter) -> Verdict:
+    """Raises for what is not the GPU's fault, and so is not to be remembered."""
+    device, engine = known_devices(backend)[0], build_for_gpu(backend, reporter=reporter, retries=False)
+    gpu = Gpu(backend, engine, "", device.name, device.memory, device.is_discrete)
+    _on_gpu(launch, gpu, True, reporter)  # what could never run there is refused at each start, so that must be quick
+    try:
+        gpu = listed_gpu(backend, engine, device)
+    except DsparkError as error:
+        return Verdict(launch.name, gpu, str(error))
+    placed = _on_gpu(launch, gpu, True, reporter)
+
     reporter.note(f"Checking {launch.name} on {gpu.name} against the CPU, once.")
     expected = gpu_trial.sample(launch)
     try:
@@ -131,6 +140,11 @@ def _on_gpu(launch: Launch, gpu: Gpu, may_leave: bool, reporter: Reporter) -> La
     if gpu.backend in WITHOUT_OUR_KERNELS:
         draft = launch.draft and portable_gguf(launch.draft, reporter)
         placed = replace(placed, target=portable_gguf(launch.target, reporter), draft=draft)
+    elif launch.kv_type == KvType.q8_0:
+        raise DsparkError(
+            f"Our attention kernel for {gpu.backend} reads only an F16 cache, and --kv-type is q8_0.",
+            "Use --kv-type f16 on a GPU, or --backend cpu for Q8_0.",
+        )
     return fit_in_memory(placed)
 
 

@@ -7,26 +7,25 @@ from pathlib import Path
 from dspark.runtime.engine.build import server_path
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.host import gpu_probe
 from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.host.gpus import Device, best_device, find_devices
-from dspark.runtime.launch.gpu_trial import GPU_SECONDS
+from dspark.runtime.launch import gpu_trial
 from dspark.runtime.progress import Reporter
 
 DEVICE_PREFIXES = {Backend.vulkan: "Vulkan", Backend.cuda: "CUDA", Backend.hip: "ROCm", Backend.metal: "MTL"}
 
 
-def open_gpu(backend: Backend, is_named: bool, reporter: Reporter) -> Gpu:
-    """Only a backend that the user has named may run on a software rasteriser, or compile again after failing to."""
-    device = best_device(backend, allows_software=is_named)
-    return listed_gpu(backend, build_for_gpu(backend, reporter=reporter, retries=is_named), device)
+def open_gpu(backend: Backend, reporter: Reporter) -> Gpu:
+    """For a backend that the user has named."""
+    device = best_device(backend)
+    return listed_gpu(backend, build_for_gpu(backend, reporter=reporter), device)
 
 
 def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
     command = [str(server_path(engine)), "--list-devices"]
     try:
         result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=GPU_SECONDS, check=False
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=gpu_trial.GPU_SECONDS, check=False
         )
         output = (result.stdout + result.stderr).decode(errors="replace")
     except subprocess.TimeoutExpired:
@@ -37,7 +36,7 @@ def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
     for known in (known for known in find_devices(backend) if known.is_software <= device.is_software):
         for label, name, free in listed:
             if known.name in name:
-                return Gpu(backend, engine, label, name, int(free) << 20, known.kind == gpu_probe.DISCRETE)
+                return Gpu(backend, engine, label, name, int(free) << 20, known.is_discrete)
     raise DsparkError(
         f"The {backend} backend did not load, or cannot use {device.name}.",
         f"Update the GPU's driver. This may say more: {' '.join(command)}",

@@ -1,5 +1,7 @@
 """What --backend auto has found out about each GPU, so that a warm start asks nothing. docs/formats.md has the file."""
 
+import os
+import re
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
@@ -39,7 +41,9 @@ def _path(launch: Launch, backend: Backend) -> Path:
     engine = gpu_engine_folder(backend)
     built = [file.stat().st_mtime_ns for file in engine.glob(f"*ggml-{backend}.*")]
     sources = [source and source.key() for source in (launch.source, launch.draft_source)]
-    settings = (str(trial_launch(launch).kv_type), launch.threads, gpu_split(launch))
+    # They choose the device and the kernels, and are how people work around a driver.
+    variables = sorted(item for item in os.environ.items() if re.match("GGML_|.*_VISIBLE_DEVICES", item[0]))
+    settings = (str(trial_launch(launch).kv_type), launch.threads, gpu_split(launch), variables)
     key = short_hash(str(engine), built, known_devices(backend), sources, settings)
     return paths.home() / FOLDER / f"verdict-{backend}-{key}.json"
 

@@ -24,6 +24,7 @@ from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import start
 from dspark.runtime.measure.backends import remember_order
 from dspark.runtime.records import read_record
+from dspark.runtime.server.command import KvType
 
 SCRIPT = """
 import http.server, os, pathlib, sys, time
@@ -31,6 +32,7 @@ folder, words = pathlib.Path(sys.argv[0]).parent, sys.argv[1:]
 with (folder / "calls").open("a") as calls:
     print(*words, file=calls)
 if words == ["--list-devices"]:
+    time.sleep(600 * ((folder / "fault").read_text() == "never lists"))
     sys.exit(print("  Vulkan0: Mock GPU (8000 MiB, %s MiB free)" % (folder / "free").read_text()))
 fault = (folder / "fault").read_text() if "Vulkan0" in words else ""
 if fault == "crashes":
@@ -89,6 +91,9 @@ def test_a_gpu_is_tried_once_and_a_warm_start_asks_nothing(mock, small, monkeypa
     mock.driver = 2
     mock.fault("wrong")
     assert not prepared(small).gpu
+    monkeypatch.setenv("GGML_VK_DISABLE_INTEGER_DOT_PRODUCT", "1")
+    mock.fault("")
+    assert prepared(small).gpu
 
 
 @pytest.mark.parametrize(
@@ -96,6 +101,7 @@ def test_a_gpu_is_tried_once_and_a_warm_start_asks_nothing(mock, small, monkeypa
     [
         ("wrong", "differ from the CPU's in a batch of 1"),
         ("crashes", "device lost"),
+        ("never lists", "did not load"),
         ("never starts", "did not start in 3 seconds"),
         ("never answers", "did not answer in 3 seconds"),
     ],
@@ -107,7 +113,10 @@ def test_a_faulty_gpu_is_left_out_and_the_reason_said_once(mock, small, monkeypa
     launch = prepared(small)
     assert not launch.gpu and reason in capsys.readouterr().err
     save_ranking(launch.source.key(), Ranking("small", [Backend.vulkan, Backend.cpu]))
+    calls = (mock.folder / "calls").read_text()
     assert not prepared(small).gpu and capsys.readouterr().err == ""
+    assert (mock.folder / "calls").read_text() == calls
+    mock.fault("")
     assert prepared(small, backend=Backend.vulkan).gpu
 
 
@@ -139,6 +148,13 @@ def test_a_small_gpu_gets_a_smaller_context_but_never_q8_0(mock, small, capsys):
     launch = prepared(small)
     assert launch.gpu and launch.kv_type == "f16" and 2048 <= launch.context < 8192
     assert not prepared(small, ctx=8192).gpu and "available to Mock GPU" in capsys.readouterr().err
+
+
+def test_a_q8_0_cache_stays_on_the_cpu(mock, small, capsys):
+    assert not prepared(small, kv_type=KvType.q8_0).gpu and "only an F16 cache" in capsys.readouterr().err
+    assert not (mock.folder / "calls").read_text()
+    with pytest.raises(DsparkError, match="only an F16 cache"):
+        prepared(small, kv_type=KvType.q8_0, backend=Backend.vulkan)
 
 
 @pytest.mark.parametrize("names", ["a", "ab"])
