@@ -97,8 +97,11 @@ def main() -> None:
         # nohup ignores SIGHUP on purpose.
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _exit_on_signal)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        if sys.stdout.errors == "strict":
+            sys.stdout.reconfigure(errors="replace")
+        elif sys.stdout.encoding == "ascii":  # the C locale, which only means that nobody chose one
+            sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
     try:
         _app(next(iter(sys.argv[1:]), None))(prog_name="dspark")

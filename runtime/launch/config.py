@@ -195,7 +195,9 @@ class _File:
         except tomllib.TOMLDecodeError as error:
             raise DsparkError(
                 f"{self.path} is not valid TOML: {error}.",
-                "Write each setting once, as in ctx = 4096 or think = true. Put text in straight quotes, "
+                "Replace its no-break spaces, which come with text from a web page, with ordinary ones."
+                if "\xa0" in self.text
+                else "Write each setting once, as in ctx = 4096 or think = true. Put text in straight quotes, "
                 "and in single ones if it has a backslash.",
             ) from error
 

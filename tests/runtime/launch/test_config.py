@@ -1,5 +1,6 @@
 """The settings file and the variables."""
 
+import os
 import re
 import shutil
 
@@ -75,10 +76,11 @@ def test_a_key_in_a_variable_wins_over_the_files(config, monkeypatch):
         ("[demo]\nctx = 99", r"line 2: .*\n.*under \[models.demo\]"),
         ("[models.demo]\nmodel = 'demo'", "line 2: model is inside"),
         ("ctx = 99\nmodel = demo", "not valid TOML.*line 2"),
+        ("ctx =\xa099", "line 1.*\n.*no-break spaces"),
     ],
 )
 def test_a_mistake_names_its_line(config, text, message):
-    config.write_text(text)
+    config.write_text(text, encoding="utf-8")
     with pytest.raises(DsparkError, match=message) as caught:
         load_settings()
     assert str(config) in caught.value.cause
@@ -102,6 +104,12 @@ def test_config_shows_each_value_with_its_origin(config, monkeypatch):
         ["0", "default"],
     ]
     assert re.search(r"models.dmeo.*Did you mean demo", shown.stderr)
+
+
+def test_config_prints_any_text_in_the_c_locale(config):
+    shutil.copy(SAMPLE, config)
+    plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "Réponds en 中文." in dspark("config", env=os.environ | plain).stdout
 
 
 def test_settings_reach_the_engine(engine, small, config, monkeypatch):
