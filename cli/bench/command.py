@@ -26,6 +26,7 @@ from dspark.runtime.measure.backends import on_each_backend, remember_order
 from dspark.runtime.measure.baseline import Stock, known_flags
 from dspark.runtime.measure.baseline_files import stock_files
 from dspark.runtime.measure.bench import Bench, Entry
+from dspark.runtime.measure.peers import connect, parse_peers
 from dspark.runtime.measure.prompts import load_prompts, questions
 from dspark.runtime.measure.summary import summarize
 from dspark.runtime.measure.timing import FEWEST_TOKENS
@@ -46,6 +47,12 @@ def bench(
         list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
     ] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Also time unpatched llama.cpp, at its best setting.")] = False,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=URL", help="Also time an OpenAI-compatible server that you run. Add #MODEL to choose."
+        ),
+    ] = None,
     compare_backends: Annotated[
         bool, typer.Option("--compare-backends", help="Time the CPU and each GPU; auto then uses the fastest.")
     ] = False,
@@ -72,6 +79,7 @@ def bench(
       dspark bench demo
       dspark bench --compare-backends
       dspark bench --stock --plot speed.png
+      dspark bench --peer ollama=http://localhost:11434/v1
       dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
     """
     extra = context.meta[options.ENGINE_ARGUMENTS]
@@ -86,6 +94,7 @@ def bench(
     asked = load_prompts(prompts)
     for run in runs:
         find_model(run.model)  # a mistyped name shows before the first model is converted
+    peers = [connect(each) for each in parse_peers(peer or [])]
 
     prepared = [settle_backend(prepare(run, REPORTER), REPORTER) for run in runs]
     groups = [on_each_backend(launch, REPORTER) if compare_backends else [launch] for launch in prepared]
@@ -94,6 +103,7 @@ def bench(
     if arguments.is_simulated(extra) and not all(launch.draft for launch in launches):
         raise DsparkError("Simulated acceptance needs a draft for every model.", "Give one with --draft.")
     entries = [Entry(launch, _stock(launch) if stock else None) for launch in launches]
+    entries[0] = replace(entries[0], peers=peers)
 
     REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
     cores = launches[0].threads or default_threads()

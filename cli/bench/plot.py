@@ -32,6 +32,7 @@ def write_plot(report: Report, path: Path) -> None:
 
     models = report["models"]
     series = [(f"{model['name']}, {runner['role']}", runner) for model in models for runner in model["runners"]]
+    peers = [(peer["role"], peer) for model in models for peer in model["peers"]]
     has_drafts = any(runner["replies"][-1]["acceptance_by_position"] for _, runner in series)
     with rc_context(SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type, unused-ignore]
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in a script that the font lacks
@@ -39,13 +40,17 @@ def write_plot(report: Report, path: Path) -> None:
         panels = figure.subplots(1, len(TEMPERATURES) + has_drafts)
         panels[1].sharey(panels[0])
         for panel, temperature in zip(panels, TEMPERATURES, strict=False):
-            _draw_speeds(panel, series, kinds_of(models), temperature)
+            _draw_speeds(panel, series + peers, kinds_of(models), temperature)
         if has_drafts:
             _draw_acceptance(panels[-1], series, any(model["simulated_acceptance"] for model in models))
         machine = f"{report['machine']['processor']}, threads: {report['machine']['threads']}"
         figure.suptitle(f"{textwrap.fill(report['verdict'], 140)}\n{machine}", fontsize=11)
         figure.legend(
-            panels[0].containers[1::2], [name for name, _ in series], loc="outside lower center", ncols=6, frameon=False
+            panels[0].containers[1::2],
+            [name for name, _ in series + peers],
+            loc="outside lower center",
+            ncols=6,
+            frameon=False,
         )
         with whole_file(path) as partial:
             figure.savefig(partial, format=path.suffix[1:].lower(), dpi=110)

@@ -6,7 +6,7 @@ from pathlib import Path
 from dspark.cli.tables import table
 from dspark.runtime.files import human_size
 from dspark.runtime.measure.prompts import TEMPERATURES
-from dspark.runtime.measure.summary import Report
+from dspark.runtime.measure.summary import LONG_REPLY, Report
 
 Row = list[str]
 
@@ -21,7 +21,9 @@ def describe(report: Report) -> str:
     if any(model["simulated_acceptance"] for model in models):
         heading += "\nSimulated acceptance: the rates were given, and say nothing about the model or its draft."
     details = [f"{model['name']}: {line}" for model in models for line in _details(model)]
-    parts = (heading, table(list(_rows(models))), "\n".join(details), f"Verdict: {report['verdict']}")
+    if any(not cell["ratio"] for model in models for cells in model["ratios"].values() for cell in cells):
+        details.insert(0, f"One reply of under {LONG_REPLY} tokens gives no ratio. More --seconds will fill those in.")
+    parts = (f"Verdict: {report['verdict']}", heading, table(list(_rows(models))), "\n".join(details))
     return "\n\n".join(filter(None, parts))
 
 
@@ -44,51 +46,60 @@ def _spread(spread: Report, digits: int) -> str:
     return f"{text} ({spread['low']:.{digits}f}-{spread['high']:.{digits}f})" if spread["count"] > 1 else text
 
 
+def _columns(model: Report) -> list[str]:
+    runners = (*model["runners"], *model["peers"])
+    return ["replies", *(runner["role"] for runner in runners), *(f"vs {role}" for role in model["ratios"])]
+
+
+def _count(runner: Report, kind: str | None, temperature: int | None) -> int:
+    cell = find_cell(runner["replies"], kind, temperature)
+    return int(cell["tokens_per_second"]["count"]) if cell else 0
+
+
+def _speeds(model: Report, kind: str | None, temperature: int | None) -> Row:
+    cells = [str(count := _count(model["runners"][0], kind, temperature))]
+    for runner in (*model["runners"], *model["peers"]):
+        cell, own = find_cell(runner["replies"], kind, temperature), _count(runner, kind, temperature)
+        cells.append(_spread(cell["tokens_per_second"], 1) + f", {own} of {count}" * (own != count) if cell else "-")
+    for ratios in model["ratios"].values():
+        cell = find_cell(ratios, kind, temperature)
+        cells.append(f"{cell['ratio']['median']:.2f}x" if cell and cell["ratio"] else "-")
+    return cells
+
+
 def _rows(models: list[Report]) -> Iterator[Row]:
-    def row(
-        label: str, of_runner: Callable[[Report], str], of_ratio: Callable[[list[Report]], str] | None = None
-    ) -> Row:
+    def speeds(label: str, kind: str | None, temperature: int | None) -> Row:
+        return [label, *(cell for model in models for cell in _speeds(model, kind, temperature))]
+
+    def row(label: str, figure: Callable[[Report], str], count: Callable[[Report], int] | None = None) -> Row:
+        """Of what only the servers that we start can show."""
         cells = [label]
         for model in models:
-            cells += map(of_runner, model["runners"])
-            cells += [of_ratio(ratios) if of_ratio else "" for ratios in model["ratios"].values()]
+            own = [str(count(model["runners"][0])) if count else "", *map(figure, model["runners"])]
+            cells += own + [""] * (len(_columns(model)) - len(own))
         return cells
 
-    def speeds(label: str, kind: str | None, temperature: int | None) -> Row:
-        def speed(runner: Report) -> str:
-            cell = find_cell(runner["replies"], kind, temperature)
-            return _spread(cell["tokens_per_second"], 1) if cell else "-"
-
-        def ratio(cells: list[Report]) -> str:
-            cell = find_cell(cells, kind, temperature)
-            return f"{cell['ratio']['median']:.2f}x" if cell else "-"
-
-        return row(label, speed, ratio)
+    def repeated(label: str, key: str, digits: int) -> Row:
+        return row(label, lambda runner: _spread(runner[key], digits), lambda runner: runner[key]["count"])
 
     def per_round(temperature: int) -> Row:
         def tokens(runner: Report) -> str:
             cell = find_cell(runner["replies"], None, temperature)
             return f"{cell['tokens_per_round']:.2f}" if cell else "-"
 
-        return row(f"Tokens per round, temperature {temperature}", tokens)
+        return row(f"Tokens per round, temperature {temperature}", tokens, lambda r: _count(r, None, temperature))
 
-    columns = [
-        [*(runner["role"] for runner in model["runners"]), *(f"vs {role}" for role in model["ratios"])]
-        for model in models
-    ]
-    yield ["", *(model["name"] * (i == 0) for model, its in zip(models, columns, strict=True) for i in range(len(its)))]
-    yield ["Tokens/s: median (quartiles)", *(label for its in columns for label in its)]
+    yield ["", *(model["name"] * (i == 0) for model in models for i in range(len(_columns(model))))]
+    yield ["Tokens/s: median (quartiles)", *(label for model in models for label in _columns(model))]
     for temperature in TEMPERATURES:
         yield [f"  Temperature {temperature}"]
         yield from (speeds(f"    {kind or 'all'}", kind, temperature) for kind in kinds_of(models))
     yield speeds("  Both temperatures", None, None)
     yield from map(per_round, TEMPERATURES)
-    yield row(
-        f"Prompt of {_each(models, 'prompt_tokens')}, tokens/s", lambda r: _spread(r["prompt_tokens_per_second"], 0)
-    )
-    yield row("Launch to first token, s", lambda runner: _spread(runner["start_seconds"], 2))
+    yield repeated(f"Prompt of {_each(models, 'prompt_tokens')}, tokens/s", "prompt_tokens_per_second", 0)
+    yield repeated("Launch to first token, s", "start_seconds", 2)
     yield row("Peak memory", lambda runner: human_size(runner["peak_memory_bytes"]))
-    yield row("Share of memory bandwidth", lambda runner: f"{runner['bandwidth_share']:.0%}")
+    yield row("Share of memory bandwidth", lambda r: f"{r['bandwidth_share']:.0%}", lambda r: _count(r, None, None))
 
 
 def _details(model: Report) -> Iterator[str]:
@@ -112,6 +123,8 @@ def _details(model: Report) -> Iterator[str]:
             + f" Its trial, in tokens/s: {tried}." * bool(tried)
         )
         yield f"launch to first token took {model['start_against_stock']:.2f} of stock's time."
+    for peer in model["peers"]:
+        yield f"{peer['role']} is {peer['model']} at {peer['url']}, with its own weights and settings."
     if restart := model["restart"]:
         yield (
             f"a prompt of {restart['prompt_tokens']} tokens took {restart['computed_seconds']:.2f} s to compute, and "

@@ -32,7 +32,9 @@ def on_each_backend(on_cpu: Launch, reporter: Reporter) -> list[Launch]:
 
 def remember_order(launch: Launch, summaries: Sequence[Report], reporter: Reporter) -> None:
     """Saves the backends in order of speed. Their ratios are comparable, as each is to the benchmark's first column."""
-    if len(summaries) > 1 and launch.source:
+    if not all(model["against_first_model"] for model in summaries[1:]):
+        reporter.note(f"Too few replies of {launch.name} were timed to choose its backend. Give more --seconds.")
+    elif len(summaries) > 1 and launch.source:
         ranked = sorted(summaries, key=lambda model: -_clear_speedup(model["against_first_model"]))
         save_ranking(launch.source.key(), Ranking(launch.name, [Backend(model["backend"]) for model in ranked]))
         reporter.note(f"{ranked[0]['backend']} ranks first for {launch.name}, and --backend auto will now prefer it.")

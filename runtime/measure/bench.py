@@ -14,6 +14,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.memory import peak_memory
 from dspark.runtime.measure.baseline import Stock
 from dspark.runtime.measure.baseline_tuning import WARM_UP, Trial, choose_setting, clamp
+from dspark.runtime.measure.peers import Peer, PeerRefusal
 from dspark.runtime.measure.prompts import TEMPERATURES, Prompt, Question, questions
 from dspark.runtime.measure.timing import Reply, filler_tokens, first_token, prompt_speed, timed_reply
 from dspark.runtime.progress import Reporter
@@ -40,6 +41,7 @@ FULL_PASS = 5
 class Entry:
     launch: Launch
     stock: Stock | None = None
+    peers: Sequence[Peer] = ()
 
 
 @dataclass(eq=False)
@@ -57,6 +59,30 @@ class Runner:
     peak_memory: int = 0
 
 
+@dataclass
+class PeerRunner:
+    """A peer's samples. Its failures cost only its own column."""
+
+    peer: Peer
+    replies: dict[int, Reply] = field(default_factory=dict)
+    failures: list[str] = field(default_factory=list)
+    is_lost: bool = False
+
+    def ask(self, number: int, question: Question, tokens: int) -> None:
+        if self.is_lost:
+            return
+        try:
+            reply = self.peer.timed_reply(question, tokens)
+        except DsparkError as error:
+            self.is_lost = not isinstance(error, PeerRefusal)
+            self.failures.append(error.cause + " It was not asked again." * self.is_lost)
+            return
+        if reply.is_timed:
+            self.replies[number] = reply
+        else:
+            self.failures.append("The reply was too short to time, or came in one piece.")
+
+
 @dataclass(frozen=True)
 class Restart:
     prompt_tokens: int
@@ -71,6 +97,7 @@ class Restart:
 class Measurement:
     entry: Entry
     runners: list[Runner]
+    peers: list[PeerRunner] = field(default_factory=list)
     trial: Trial | None = None
     reply_tokens: int = 0
     prompt_tokens: int = 0
@@ -111,6 +138,7 @@ class Bench:
             clients = {runner: server.client for runner, server in servers.items()}
             warm = [timed_reply(client, WARM_UP, REPLY_TOKENS[0], ignore_eos=True) for client in clients.values()]
             prompt_tokens = _time_prompts(clients, warm, context, PROMPT_SHARE * seconds)
+            warm += [peer.timed_reply(WARM_UP, REPLY_TOKENS[0]) for entry in entries for peer in entry.peers]
             deadline = began + seconds * (1 - RESTART_SHARE * restarts)
             reply_tokens = self.reply_tokens or _fitting_reply(runners, warm, deadline - time.monotonic())
             self._race(found, clients, reply_tokens, deadline)
@@ -128,6 +156,7 @@ class Bench:
         launch = replace(entry.launch, prompt_cache=None)
         plain = replace(launch, draft=None, lookup=False, extra=tuple(arguments.without_drafting(launch.extra)))
         found = Measurement(entry, [Runner("plain", launch.target, server_command(plain))])
+        found.peers = [PeerRunner(peer) for peer in entry.peers]
         if launch.draft or launch.lookup:
             role = "draft" if launch.draft else "lookup"
             found.runners.append(Runner(role, launch.target, server_command(launch)))
@@ -154,6 +183,8 @@ class Bench:
                     break
                 for measurement, reasons in zip(found, skipped, strict=True):
                     reasons += _take_turns(measurement.runners, clients, number, question, tokens)
+                    for peer in measurement.peers if number in measurement.default.replies else ():
+                        peer.ask(number, question, tokens)
                 spent = (time.monotonic() - began) / max(deadline - began, 1)
                 update(int(1000 * min(1, max(spent, (number + 1) / len(asked)))))
 
@@ -165,6 +196,11 @@ class Bench:
                 )
             if reasons:
                 measurement.notes.append(f"{len(reasons)} of the requests were left out. The first: {reasons[0]}")
+            measurement.notes += [
+                f"{len(each.failures)} of the requests to {each.peer.name} were left out. The last: {each.failures[-1]}"
+                for each in measurement.peers
+                if each.failures
+            ]
 
     def _time_restart(self, measurement: Measurement, seconds: float) -> Restart | None:
         """A long system prompt, then the same with another question on a new server."""

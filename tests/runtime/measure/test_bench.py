@@ -31,8 +31,10 @@ WITH_STAND_IN = [
     sys.executable,
     "-P",
     "-c",
-    "from dspark.cli import main; from dspark.cli.bench import command as bench\n"
-    "ours = bench.build; bench.build = lambda **_: ours(); main.main()",
+    (
+        "from dspark.cli import main; from dspark.cli.bench import command as bench\n"
+        "ours = bench.build; bench.build = lambda **_: ours(); main.main()"
+    ),
     "bench",
     "--stock",
 ]
@@ -130,7 +132,7 @@ def test_two_models_with_the_users_prompts(engine, small, tmp_path, home):
     assert ["target", "#1", "target", "#2"] in [line.split() for line in lines]
     assert sum(line.count("lookup   ") for line in lines) == 2
     assert any("2 of the requests were left out" in line and "512" in line for line in lines)
-    assert lines[-1].startswith("Verdict: target #1 with n-gram lookup writes")
+    assert lines[0].startswith("Verdict: target #1 with n-gram lookup writes")
     assert not any("restart" in line for line in lines)
 
 

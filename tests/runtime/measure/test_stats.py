@@ -1,5 +1,6 @@
 """A benchmark's statistics and verdicts, on numbers alone."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from dspark.cli.bench.table import describe
 from dspark.cli.bench.verdict import verdict
 from dspark.runtime.measure import stats
-from dspark.runtime.measure.bench import Entry, Measurement, Runner
+from dspark.runtime.measure.bench import Entry, Measurement, PeerRunner, Runner
+from dspark.runtime.measure.peers import Peer
 from dspark.runtime.measure.prompts import load_prompts, questions
 from dspark.runtime.measure.stats import Ratio, Spread
 from dspark.runtime.measure.summary import summarize
@@ -25,10 +27,10 @@ EDITS = [number for number, question in enumerate(ASKED) if question.prompt.kind
 def measured(small):
     """A model whose runners answered the first questions at these speeds."""
 
-    def make(name="m", extra=(), **speeds):
+    def make(name="m", extra=(), tokens=101, **speeds):
         runners = []
         for role, its in speeds.items():
-            replies = {number: Reply("", 101, 0.1, 100 / speed) for number, speed in enumerate(its)}
+            replies = {number: Reply("", tokens, 0.1, (tokens - 1) / speed) for number, speed in enumerate(its)}
             runners.append(Runner(role, small.target, None, [1.0], [100.0], replies))
         return Measurement(Entry(Launch(name, small.target, extra=extra, engine=None)), runners)
 
@@ -37,6 +39,18 @@ def measured(small):
 
 def line(*found):
     return verdict(summarize(found, ASKED, 1e9))
+
+
+def printed(*found):
+    models = summarize(found, ASKED, 1e9)
+    machine = {"processor": "p", "threads": 2, "bandwidth_bytes_per_second": 1e9}
+    return describe({"models": models, "machine": machine, "prompts": "own", "verdict": verdict(models)})
+
+
+def cells(text, label):
+    """Of each row with this label."""
+    rows = [re.split(" {3,}", row.strip()) for row in text.splitlines()]
+    return [row[1:] for row in rows if row[0] == label]
 
 
 def test_spread():
@@ -88,16 +102,18 @@ def test_a_step_does_not_read_the_embedding_table(small):
 def test_verdicts(measured):
     plain = [10] * 10
     assert line(measured(plain=plain, draft=[25] * 10)) == (
-        "m with its draft writes 25.0 tokens/s: faster than plain decoding (2.50x)."
+        "m with its draft writes 25.0 tokens/s: faster than plain decoding (2.50x over 10 replies)."
     )
     assert line(measured(plain=plain, draft=[8] * 10, stock=[16] * 10)) == (
-        "m with its draft writes 8.0 tokens/s: slower than plain decoding (0.80x), "
-        "and slower than stock llama.cpp (0.50x)."
+        "m with its draft writes 8.0 tokens/s: slower than plain decoding (0.80x over 10 replies), "
+        "and slower than stock llama.cpp (0.50x over 10 replies)."
     )
     assert line(measured(plain=plain)) == "m writes 10.0 tokens/s."
-    assert "too few replies to rank it against plain decoding (3.00x)" in line(measured(plain=[1, 1], draft=[3, 3]))
+    assert "too few replies to rank it against plain decoding (3.00x over 2 replies)" in line(
+        measured(plain=[1, 1], draft=[3, 3])
+    )
     lookup = [30 if number in EDITS else 10 for number in range(10)]
-    assert "no clear difference from plain decoding (1.00x; 3.00x on edit prompts)" in line(
+    assert "no clear difference from plain decoding (1.00x over 10 replies; 3.00x on edit prompts)" in line(
         measured(plain=plain, lookup=lookup)
     )
     simulated = measured(extra=("--spec_synth_rates", "0.5"), plain=plain, draft=plain)
@@ -106,10 +122,33 @@ def test_verdicts(measured):
 
 def test_models_are_compared_on_the_questions_that_both_answered(measured):
     first, second = measured("a", plain=[10] * 6 + [1000] * 14), measured("模型", plain=[20] * 6)
-    assert line(first, second).endswith("; 模型 writes 20.0 tokens/s: faster than a (2.00x).")
+    assert line(first, second).endswith("; 模型 writes 20.0 tokens/s: faster than a (2.00x over 6 replies).")
 
-    models = summarize([first, second], ASKED, 1e9)
-    machine = {"processor": "p", "threads": 2, "bandwidth_bytes_per_second": 1e9}
-    text = describe({"models": models, "machine": machine, "prompts": "own", "verdict": verdict(models)})
+    text = printed(first, second)
     assert [row.split()[-1] for row in text.splitlines() if row.startswith("    chinese")] == ["-", "-"]
     assert "模型: No math, chinese prompt was timed" in text
+
+
+def test_the_verdict_comes_first_and_rows_count_their_replies(measured):
+    text = printed(measured(plain=[10] * 12, draft=[15] * 12))
+    assert text.startswith("Verdict: m with its draft writes 15.0 tokens/s")
+    assert cells(text, "Tokens/s: median (quartiles)") == [["replies", "plain", "draft", "vs plain"]]
+    assert cells(text, "chat") == [["2", "10.0 (10.0-10.0)", "15.0 (15.0-15.0)", "1.50x"]] * 2
+    assert cells(text, "Both temperatures")[0][0] == "12"
+
+
+@pytest.mark.parametrize(("tokens", "ratio"), [(127, "-"), (128, "1.50x")])
+def test_one_short_reply_gives_no_ratio(measured, tokens, ratio):
+    text = printed(measured(tokens=tokens, plain=[10], draft=[15]), measured("n", tokens=tokens, plain=[5]))
+    assert cells(text, "Both temperatures") == [["1", "10.0", "15.0", ratio, "1", "5.0"]]
+    assert bool(re.search(r"\dx", text)) == ("gives no ratio" not in text) == (ratio != "-")
+    assert ("too few replies to compare it with m" in text) == (ratio == "-")
+
+
+def test_a_peer_is_compared_on_the_questions_that_it_answered(measured):
+    found = measured(plain=[10] * 6 + [1000] * 4)
+    replies = {number: Reply("", 101, 0.1, 20) for number in range(6)}
+    found.peers = [PeerRunner(Peer(name, "url", "x"), its) for name, its in (("theirs", replies), ("lost", {}))]
+    text = printed(found)
+    assert "faster than theirs (2.00x over 6 replies)" in text and "lost" not in text
+    assert cells(text, "Both temperatures")[0][2:] == ["5.0 (5.0-5.0), 6 of 10", "2.00x"]
