@@ -19,7 +19,7 @@ from dspark.convert.writer import PlannedTensor
 from dspark.runtime.modelfile.header import SKETCH, SKETCH_BASIS
 
 BLOCK_TOKENS, N_DIRECTIONS, GROUP = 32, 32, 8
-MIDDLE_CODE = 7.5
+MIDDLE_CODE, LARGEST_ENTRY = 7.5, 63
 FEWEST_TOKENS = 8192
 """A smaller head is cheap as it is."""
 SAMPLE_RUNS = 512
@@ -40,14 +40,22 @@ def pack(codes: Bytes, scales: Floats) -> Bytes:
 
 
 def estimate(blocks: Bytes, basis: Floats, hidden: Floats) -> Floats:
-    """The logits that a sketch gives each hidden state, less a constant. The engine also rounds its tables to 7 bits."""
-    scales = blocks[:, : 4 * BLOCK_TOKENS].copy().view("<f4").reshape(-1, 1)
+    """The logits that a sketch gives each hidden state, less a constant, rounded as the engine's tables are."""
+    scales = blocks[:, : 4 * BLOCK_TOKENS].copy().view("<f4").reshape(-1)
     pairs = blocks[:, 4 * BLOCK_TOKENS :].reshape(len(blocks), -1, BLOCK_TOKENS // 2, 2).transpose(0, 3, 2, 1)
     codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(scales), -1)
-    steps, groups = codes[:, :N_DIRECTIONS] - np.float32(MIDDLE_CODE), codes[:, N_DIRECTIONS:]
+    steps, groups = codes[:, :N_DIRECTIONS], codes[:, N_DIRECTIONS:]
+    chosen = np.hstack([steps == code for code in range(16)])
     signs = np.hstack([(groups == member).astype(np.int8) - (groups == member + GROUP) for member in range(GROUP)])
+
     along, rest = _split(hidden * basis[0], basis[1:])
-    return np.asarray(along @ steps.T + rest @ (signs * scales).T)
+    tables = np.hstack([(code - MIDDLE_CODE) * along for code in range(16)])
+    return np.asarray(_rounded(tables) @ chosen.T + _rounded(rest) @ signs.T * scales)
+
+
+def _rounded(tables: Floats) -> Floats:
+    unit = np.abs(tables).max(1, keepdims=True) / LARGEST_ENTRY + TINY
+    return np.asarray(np.rint(tables / unit) * unit)
 
 
 def _split(rows: Floats, directions: Floats) -> tuple[Floats, Floats]:
