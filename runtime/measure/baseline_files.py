@@ -4,7 +4,6 @@ import tempfile
 from pathlib import Path
 
 from dspark.runtime import paths
-from dspark.runtime.engine.build import QUANTIZE, build
 from dspark.runtime.engine.programs import run_quantizer
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.lockfile import load_lockfile
@@ -47,15 +46,12 @@ def _quantized(
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch, whole_file(output) as partial:
             readable = Path(scratch, "readable.gguf")
             if source.is_gguf:
-                our_engine = build(reporter=reporter, tools=[QUANTIZE])  # no other reads w4
-                _quantize(our_engine, ours, readable, "q8_0", reporter)
+                from dspark.convert.portable import write_portable
+
+                write_portable(ours, readable, reporter)
             else:
                 # A draft's acceptance counts, so it is rounded only once. A target has just 4 bits to begin with.
                 convert_to(source, readable, "bf16" if target else "q8_0", None, target, reporter)
-            _quantize(engine, readable, partial, file_type, reporter)
+            options = ["--allow-requantize", "--override-kv", f"dspark.type=str:{file_type}"]
+            run_quantizer(engine, readable, partial, file_type, options, f"Quantizing to {file_type}", reporter)
     return output
-
-
-def _quantize(engine: Path, source: Path, output: Path, file_type: str, reporter: Reporter) -> None:
-    options = ["--allow-requantize", "--override-kv", f"dspark.type=str:{file_type}"]
-    run_quantizer(engine, source, output, file_type, options, f"Quantizing to {file_type}", reporter)

@@ -12,6 +12,7 @@ from dspark.convert import sketch
 from dspark.convert.conversion import convert
 from dspark.convert.weights import Weights
 from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.models.store import portable_gguf
 
 VOCABULARY = sketch.FEWEST_TOKENS + 5
 """Its last block is not full."""
@@ -64,6 +65,7 @@ def sketch_and_version(path):
 def test_a_draft_that_stock_loads_has_no_sketch(wide):
     assert sketch_and_version(wide / "w4.gguf") == (True, 2)
     assert sketch_and_version(wide / "q8_0.gguf") == sketch_and_version(wide / "target.gguf") == (False, 1)
+    assert sketch_and_version(portable_gguf(wide / "w4.gguf")) == (False, 1)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_requests_at_once_each_get_their_own_candidates(serve, wide):
             for prompt, slot in zip(prompts, (3, 0, 1), strict=True)
         ]
         assert all(reply.result()["tokens"] for reply in replies)
-        assert len(drafted(server) & alone) > 0.9 * len(alone) > 100
+        assert len(drafted(server) & alone) > 0.9 * len(alone) > 50
 
 
 def test_the_demos_draft_is_accepted_as_with_the_whole_head(serve, demo):

@@ -19,6 +19,7 @@ from dspark.runtime.measure.baseline_tuning import Trial, trial_speed
 from dspark.runtime.measure.bench import Bench, Entry
 from dspark.runtime.measure.prompts import load_prompts
 from dspark.runtime.measure.timing import Reply
+from dspark.runtime.modelfile.header import SKETCH_TENSORS, read_header
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.progress import SILENT
 from dspark.runtime.server import arguments
@@ -93,8 +94,13 @@ def test_stocks_files(engine, small, tmp_path, home):
     assert len(list((home / "models").iterdir())) == 4
 
     convert(small.awq, q8_0 := tmp_path / "q8_0.gguf", "q8_0")
-    target, draft = stock_files(engine, replace(ours, target=q8_0, source=sources[0], draft_source=sources[1]))
+    target, draft = stock_files(engine, replace(ours, target=q8_0, source=found[0], draft_source=found[1]))
     assert target == q8_0 and types_in(draft)["blk.0.ffn_up.weight"] == "q8_0"
+
+
+def test_stocks_draft_has_no_sketch(engine):
+    _, draft = stock_files(engine, Launch("m", FORMATS / "target-v1.gguf", FORMATS / "draft-v2.gguf", engine=engine))
+    assert set(read_header(FORMATS / "draft-v2.gguf").tensors) - set(types_in(draft)) == set(SKETCH_TENSORS)
 
 
 def test_simulated_acceptance_against_stock(engine, small, tmp_path):
