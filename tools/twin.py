@@ -116,13 +116,16 @@ def write_q4_k_m_twin(folder: Path, layers: int) -> Path:
     return target
 
 
-def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARGET.vocabulary) -> tuple[Path, Path]:
+def write_twin(
+    folder: Path, is_stock: bool, layers: int, vocabulary: int = TARGET.vocabulary, has_sketch: bool = True
+) -> tuple[Path, Path]:
     """The target and the draft, in the types that dspark or llama.cpp's Q4_0 gives them. Files that exist are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     size = replace(TARGET, layers=layers, vocabulary=vocabulary)
     draft_size = replace(size, layers=min(layers, DRAFT_LAYERS))
     usual, table = Q4_0 if is_stock else W4, (size.vocabulary, size.width)
     target, draft = (folder / f"twin-{role}-{layers}-{vocabulary}-{usual.name}.gguf" for role in ("target", "draft"))
+    draft = draft if has_sketch else draft.with_stem(f"{draft.stem}-unsketched")
 
     if not target.exists():
         _write_target(target, size, usual, {"output": Q6_K} if is_stock else {"output": W6, "token_embd": Q8_0})
@@ -134,7 +137,7 @@ def write_twin(folder: Path, is_stock: bool, layers: int, vocabulary: int = TARG
         shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(draft_size, True)
         shapes |= {} if is_stock else {"output": table}
         tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
-        if not is_stock and sketch.HeadSketch.suits(*table):
+        if has_sketch and not is_stock and sketch.HeadSketch.suits(*table):
             tensors += RandomSketch(RandomWeights("output", table)).tensors()
         fields = draft_size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
         fields |= _tokenizer(size) | {"tokenizer.ggml.mask_token_id": MASK % vocabulary}
