@@ -72,7 +72,9 @@ ModelArgument = Annotated[
 ]
 BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU only if it beats the CPU.")]
 RUN_OPTIONS = {
-    "draft": Annotated[str | None, typer.Option(metavar="MODEL", help="A DSpark draft made for the model.")],
+    "draft": Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A DSpark draft, or a small model of the same family.")
+    ],
     "no_draft": Annotated[bool, typer.Option("--no-draft", help="Decode with neither a draft nor n-gram lookup.")],
     "draft_length": Annotated[
         str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")

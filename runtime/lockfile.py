@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.text import read_text
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,9 @@ class PinnedCheckpoint:
     revision: str
     licence: str | None
     files: dict[str, PinnedFile]
+    modelscope_repo: str | None = None
+    first_revision: str | None = None
+    """An earlier pin of the same weights. Stored files keep the names that it gave them."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Pair:
     target: str
     draft: str
     unquantized: str | None = None
+    quantize: str | None = None
+    """The type that the target is quantized to on first use."""
+    ordinary_draft: bool = False
+    """Whether the draft is a model that also answers alone."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,16 @@ class Lockfile:
     """The checkpoints that have more files than the lock lists."""
 
 
+def _on_modelscope(repo: str, owners: dict[str, str]) -> str | None:
+    owner, _, name = repo.partition("/")
+    return f"{owners[owner]}/{name}" if owner in owners else None
+
+
 def load_lockfile() -> Lockfile:
     """The packaged lock, or the file that DSPARK_LOCK names."""
     path = Path(os.environ.get("DSPARK_LOCK") or paths.LOCK)
     try:
-        data = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        data = tomllib.loads(read_text(path))
         entries = data["checkpoints"]
         incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
         checkpoints = {
@@ -66,6 +79,8 @@ def load_lockfile() -> Lockfile:
                 entry["revision"],
                 entry.get("licence"),
                 {file: PinnedFile(**pin) for file, pin in entry["files"].items()},
+                _on_modelscope(entry["repo"], data.get("modelscope", {})),
+                entry.get("first_revision"),
             )
             for name, entry in entries.items()
         }

@@ -14,7 +14,7 @@ from dspark.runtime.host.backends import Backend
 from dspark.runtime.launch.backend import built_gpu_engine
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
-from dspark.runtime.models.store import convert_to, stored_gguf
+from dspark.runtime.models.store import convert_to, stored_draft, stored_gguf
 
 
 def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
@@ -64,11 +64,9 @@ def convert(
         convert_to(found.source, output, file_type, head, its_target, REPORTER)
         print(output)
         return
-    print(stored_gguf(found.source, file_type, head, its_target, REPORTER), flush=True)
+    print(stored_gguf(found.source, file_type, head, its_target, REPORTER, rereads=True), flush=True)
     if found.draft:
-        # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
-        draft_type = {"w4": None, "portable": "q8_0"}.get(file_type or "w4", file_type)
-        print(stored_gguf(found.draft, draft_type, target=found.source, reporter=REPORTER))
+        print(stored_draft(found.draft, found.source, file_type, REPORTER, rereads=True))
 
 
 def build(

@@ -1,16 +1,13 @@
 """quantize."""
 
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
-from dspark.runtime.files import exclusive, short_hash
-from dspark.runtime.modelfile.header import FORMAT_VERSION
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import quantize_to, stored_quantized
 
 
 def quantize(
@@ -36,7 +33,6 @@ def quantize(
 ) -> None:
     """Quantize a target or a draft to w4, or to one of llama.cpp's types. Prints the file's path."""
     from dspark.convert.conversion import check_output
-    from dspark.convert.quantize import pipeline
     from dspark.convert.quantize.recipe import Recipe
 
     recipe = Recipe.read(file_type, imatrix, calibrate)
@@ -45,16 +41,5 @@ def quantize(
 
     if output:
         check_output(output)
-        path, key = output, short_hash(str(output.resolve()))
-    else:
-        key = short_hash(source.key(), its_target and its_target.key(), recipe.key(), FORMAT_VERSION)
-        path = paths.stored("models") / f"{source.name[:80]}-{recipe.file_type}-{key}.gguf"
-
-    with exclusive(paths.stored("locks") / f"{key}.lock", REPORTER, f"writing {path.name}"):
-        if output or not path.is_file():
-            with (
-                source.opened(REPORTER) as opened,
-                its_target.opened(REPORTER) if its_target else nullcontext() as target_path,
-            ):
-                pipeline.quantize(opened, path, recipe, target_path, source.origin, REPORTER)
-    print(path)
+        quantize_to(source, output, recipe, its_target, REPORTER)
+    print(output or stored_quantized(source, recipe, its_target, REPORTER, rereads=True))

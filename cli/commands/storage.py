@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
+from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models import inventory
-from dspark.runtime.models.cleanup import old_builds, pair_members, stored_for
+from dspark.runtime.models.cleanup import is_part_of, old_builds, stored_for
 from dspark.runtime.models.hub import unpin_repository
 from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, InUse, Stored
 
@@ -27,7 +28,7 @@ def list_models() -> None:
 
     rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART OF", "PATH")]
     for item in sorted(shown, key=lambda item: item.name.lower()):
-        pairs = ",".join(name for name in lock.pairs if item.name in pair_members(lock, name))
+        pairs = ",".join(name for name in lock.pairs if is_part_of(lock, name, item))
         size = item.size or inventory.size_of(item.path.resolve())
         rows.append((item.name, item.kind, human_size(size), pairs or "-", _short(item.path)))
     if shown:
@@ -74,7 +75,7 @@ def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it 
     groups = {
         "Old builds": old_builds(lock),
         "Downloaded checkpoints, needed only to convert": [item for item in downloads if item.kind == CHECKPOINT],
-        "Unfinished files": [item for item in downloads if item.kind == UNFINISHED] + inventory.abandoned_conversions(),
+        "Unfinished files": [item for item in downloads if item.kind == UNFINISHED] + inventory.abandoned_work(),
         "Saved prompt state": inventory.prompt_states(),
     }
     converted = {model.repo for model in inventory.stored_models(lock) if model.kind != READY_FILE}
@@ -128,5 +129,4 @@ def _short(path: Path) -> str:
 
 def _table(rows: list[tuple[str, ...]]) -> str:
     """One line a row, whatever the terminal's width, so that a path can be copied."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(printable("  ".join(map(str.ljust, row, widths)).rstrip()) for row in rows)
+    return table([list(map(printable, row)) for row in rows])

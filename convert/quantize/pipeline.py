@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from dspark.convert.quantize.w4 import count_fallbacks, plan_w4
 from dspark.convert.stored import StoredModel
 from dspark.convert.weights import Weights
 from dspark.convert.writer import FILE_TYPES, PlannedTensor, format_version, require_room, write_gguf
-from dspark.runtime.engine.build import IMATRIX, QUANTIZE, build
+from dspark.runtime.engine.build import IMATRIX, QUANTIZE
 from dspark.runtime.engine.programs import measure_importance, quantized_size, run_quantizer
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import write_error
@@ -35,6 +35,7 @@ def quantize(
     model: Path,
     output: Path,
     recipe: Recipe,
+    engine_with: Callable[[str], Path],
     target: Path | None = None,
     source: str | None = None,
     reporter: Reporter = SILENT,
@@ -42,7 +43,7 @@ def quantize(
     """Writes `output` whole, or not at all. No other process may be quantizing to it.
 
     `model` and a draft's `target` are checkpoint folders or GGUF files. `source` is recorded as by `convert`, unless
-    the model is a file that records its own.
+    the model is a file that records its own. `engine_with` gives the folder of an engine that has a program.
     """
     check_output(output, target)
     for role, path in (("model", model), ("importance matrix", recipe.imatrix)):
@@ -52,7 +53,7 @@ def quantize(
     source = source or (model.resolve().name if model.is_dir() else model.stem)
 
     with _work_folder(output) as work:
-        job = _Job(recipe, output, work, source, reporter)
+        job = _Job(recipe, engine_with, output, work, source, reporter)
         stored = job.open_checkpoint(model, target) if model.is_dir() else job.open_file(model, target)
         importance = fitted_to(stored.header, job.name, given, recipe.imatrix) if recipe.imatrix else {}
         head = _target_head(stored, job.name, target, reporter) if target else None
@@ -87,6 +88,7 @@ def _target_head(draft: StoredModel, name: str, path: Path, reporter: Reporter) 
 @dataclass(frozen=True)
 class _Job:
     recipe: Recipe
+    engine_with: Callable[[str], Path]
     output: Path
     work: Path
     source: str
@@ -139,7 +141,7 @@ class _Job:
         self._write(model, FILE_TYPES["w4"], tensors, self.title)
 
     def write_stock(self, model: StoredModel) -> None:
-        engine, file_type = build(reporter=self.reporter, tools=[QUANTIZE]), self.recipe.file_type
+        engine, file_type = self.engine_with(QUANTIZE), self.recipe.file_type
         options: list[object] = ["--allow-requantize"]
         if model.is_draft:
             options += ["--tensor-type", "^markov_w=q8_0"]  # only a few rows are read per token
@@ -167,9 +169,7 @@ class _Job:
         name, contents = text
         copy, imatrix = self.work / "text.txt", self.work / "imatrix.gguf"
         copy.write_bytes(contents.encode())
-        measure_importance(
-            build(reporter=self.reporter, tools=[IMATRIX]), model.path, copy, name, imatrix, self.reporter
-        )
+        measure_importance(self.engine_with(IMATRIX), model.path, copy, name, imatrix, self.reporter)
         return imatrix
 
     def _write(self, model: StoredModel, type_id: int, tensors: list[PlannedTensor], title: str) -> None:

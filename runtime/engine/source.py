@@ -14,6 +14,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, require_space, sha256_of
 from dspark.runtime.lockfile import EngineSource, load_lockfile
 from dspark.runtime.progress import SILENT, Reporter
+from dspark.runtime.proxies import normalize_proxy_variables
 
 NOT_COMPILED = ("benches", "docs", "examples", "media", "models", "tests")
 
@@ -37,6 +38,7 @@ def _download(pin: EngineSource, archive: Path) -> None:
         requirement.write_text(f"{pin.package}=={pin.version} --hash=sha256:{pin.sha256}\n")
         command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input", "--no-deps"]
         command += ["--no-binary", pin.package, "--requirement", str(requirement), "--dest", scratch]
+        normalize_proxy_variables()
         environment = os.environ | {"SKBUILD_WHEEL_CMAKE": "false", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
         result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
 

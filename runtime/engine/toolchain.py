@@ -11,9 +11,25 @@ from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, require_space
 from dspark.runtime.progress import Reporter
+from dspark.runtime.proxies import normalize_proxy_variables
 
 COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "LDFLAGS")
 ZIG_VERSION = "0.17.1"
+ZIG_SHA256 = {
+    "macos_arm64": "09953b6af7f64168b915180a42774f520f92d86ef6331b28e33915c7e1f0bb23",
+    "macos_x86_64": "4e0b4b9c02b8d0d220e9948010f860b62ff11d96abb39762eca5fa2ef3f7bc97",
+    "linux_i686": "d0549d5db63961ad9ed83ef628a45e3309542410dbcb6010116f4f2a3274d966",
+    "linux_x86_64": "ea6cc5d87b033cf0aedfbc8f9549a908cae6c50ac31f1698188fa48a74524b54",
+    "linux_aarch64": "b7c5f02fccd40f89b999ee16a1f5ddced56e6182370f8affe494bcf8a28cf07e",
+    "linux_armv7l": "7ec229ead4a08f3bc537ed33fa8c0f811739b81a0d05afbea89db30afb4df1cc",
+    "linux_ppc64le": "d3bf27478d4593f2df7daf5c59b616a543b8f9e2cc9235bef84d8e54862a4334",
+    "linux_s390x": "87f24e5cdca55f5d47c1e20570eebb61a53957fafe4c35c69740e13affe407ba",
+    "linux_riscv64": "d65ae4223b0c351cb3b4596262b8d9773acc9ca94ef8ea9b5fe3ddfa07dd204f",
+    "win32": "ae28f1f1150b95c8b1bb5e185d18e6c542877dc480e2476ccc81dac41f191b71",
+    "win_amd64": "69c3dfc3aff6a297ec4017aa904782c0e450eb988982d7f675d83edce27526fb",
+    "win_arm64": "27a8da5f8eaa0e76ebbc7c2594130ed4646c1101ada2ce0aa86fe580c74154b9",
+}
+"""Of each platform's wheel. pip chooses the wheel, and refuses one whose hash is not here."""
 ZIG_BYTES = 600_000_000
 INSTALL_COMPILER = {
     "darwin": "Apple's compiler, with: xcode-select --install",
@@ -69,16 +85,22 @@ def _zig_package(reporter: Reporter) -> Path:
             require_space(folder, ZIG_BYTES, "The Zig compiler", "set DSPARK_HOME to a folder on another disk")
             reporter.note(f"No C++ compiler is on the PATH. Downloading one (ziglang {ZIG_VERSION}).")
             shutil.rmtree(partial := folder.with_name("zig.partial"), ignore_errors=True)
+            partial.mkdir()
+            hashes = " ".join(f"--hash=sha256:{sha256}" for sha256 in ZIG_SHA256.values())
+            (requirement := partial / "requirement.txt").write_text(f"ziglang=={ZIG_VERSION} {hashes}\n")
             command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-input", "--disable-pip-version-check"]
-            command += ["--only-binary", ":all:", "--target", str(partial), f"ziglang=={ZIG_VERSION}"]
+            command += ["--only-binary", ":all:", "--target", str(partial), "--requirement", str(requirement)]
+            normalize_proxy_variables()
             result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
             if result.returncode:
+                shutil.rmtree(partial)
                 raise DsparkError(
                     "\n".join(
-                        ["The engine needs a C++ compiler, and pip could not get ziglang."]
-                        + result.stderr.splitlines()[-2:]
+                        ["The engine needs a C++ compiler, and pip could not get ziglang with its pinned hash."]
+                        + result.stderr.strip().splitlines()[-2:]
                     ),
-                    f"Check the connection and pip's settings, or install {INSTALL_COMPILER}",
+                    "Check the connection and pip's settings. If the hash differs, the pin may be wrong. "
+                    f"Either way, you can install {INSTALL_COMPILER}",
                 )
             partial.rename(folder)
     return folder / "ziglang"

@@ -13,8 +13,9 @@ from dspark.runtime.launch.backend import check_backend, place
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.modelfile.draft_match import check_files_match, require_target
 from dspark.runtime.modelfile.header import Header, read_header
-from dspark.runtime.models.resolve import find_model
-from dspark.runtime.models.store import stored_gguf
+from dspark.runtime.models.resolve import Source, find_model
+from dspark.runtime.models.store import stored_draft, stored_gguf
+from dspark.runtime.models.upkeep import DamagedFile
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
@@ -38,7 +39,7 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         target = stored_gguf(model.source, target=model.target, reporter=reporter)
         header = read_header(target, brief=True)
         require_target(target, header)
-        draft = stored_gguf(draft_source, target=model.source, reporter=reporter) if draft_source else None
+        draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
     context, is_auto = _context(settings, model.name, target, reporter)
     return Launch(
@@ -74,6 +75,14 @@ def _context(settings: RunSettings, name: str, target: Path, reporter: Reporter)
         reporter.note(f"Warning: {name} holds at most {limit} tokens, so that is its context, not {settings.ctx}.")
         return limit, False
     return settings.ctx, False
+
+
+def _draft_file(draft: Source, target: Source, reporter: Reporter) -> Path | None:
+    try:
+        return stored_draft(draft, target, reporter=reporter)
+    except DamagedFile as error:
+        reporter.note(f"Warning: {error.cause} Continuing without the draft.")
+        return None
 
 
 def _usable_draft(draft: Path, target: Path, target_header: Header, reporter: Reporter) -> Path | None:

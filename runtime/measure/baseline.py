@@ -3,10 +3,11 @@
 import re
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dspark.runtime.engine.build import server_path
+from dspark.runtime.modelfile.draft_match import spec_type
 from dspark.runtime.server import arguments
 
 
@@ -45,11 +46,12 @@ class Stock:
     extra: Sequence[str] = ()
 
     def settings(self) -> list[Setting]:
+        drafting = [replace(setting, method=spec_type(self.draft)) for setting in DRAFT_SETTINGS] if self.draft else []
         if rates := arguments.simulated_rates(self.extra):
             # Simulated acceptance takes no notice of the draft's confidence.
-            fixed = [setting for setting in DRAFT_SETTINGS if not setting.p_min]
-            return [PLAIN, *(setting for setting in fixed if self.draft and (setting.length or 0) <= len(rates))]
-        return [PLAIN, *(DRAFT_SETTINGS if self.draft else LOOKUP_SETTINGS if self.lookup else ())]
+            fixed = [setting for setting in drafting if not setting.p_min]
+            return [PLAIN, *(setting for setting in fixed if (setting.length or 0) <= len(rates))]
+        return [PLAIN, *(drafting or (LOOKUP_SETTINGS if self.lookup else ()))]
 
     def command(self, setting: Setting) -> list[str]:
         """Stock's own defaults, but for the context: it would otherwise take the model's whole length."""

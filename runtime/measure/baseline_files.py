@@ -7,6 +7,7 @@ from dspark.runtime import paths
 from dspark.runtime.engine.programs import run_quantizer
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import bits_per_weight
 from dspark.runtime.models.resolve import LocalSource, Source
 from dspark.runtime.models.store import convert_to, has_our_types
@@ -25,16 +26,17 @@ def stock_files(engine: Path, launch: Launch, reporter: Reporter = SILENT) -> tu
     if not launch.draft:
         return target_file, None
     draft = launch.draft_source or LocalSource(launch.draft.stem, launch.draft)
-    if draft.is_gguf and not has_our_types(launch.draft):
+    is_ordinary = is_ordinary_draft(launch.draft)
+    if (draft.is_gguf or is_ordinary) and not has_our_types(launch.draft):
         return target_file, launch.draft
     file_type = "q4_0" if is_ours or bits_per_weight(launch.target) < FEW_BITS else "q8_0"
-    return target_file, _quantized(engine, draft, launch.draft, file_type, reporter, target)
+    return target_file, _quantized(engine, draft, launch.draft, file_type, reporter, None if is_ordinary else target)
 
 
 def _quantized(
     engine: Path, source: Source, ours: Path, file_type: str, reporter: Reporter, target: Source | None = None
 ) -> Path:
-    """`target` is given for a draft."""
+    """`target` is given for a DSpark draft."""
     key = short_hash("stock", load_lockfile().engine.sha256, source.key(), target and target.key(), file_type)
     output = paths.stored("models") / f"{source.name[:80]}-{file_type}-{key}.gguf"
     with exclusive(paths.stored("locks") / f"{key}.lock", reporter, f"quantizing {source.name}"):

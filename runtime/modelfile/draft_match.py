@@ -3,13 +3,18 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.modelfile.header import Header
+from dspark.runtime.modelfile.header import Header, read_header
 
 DRAFT_ARCHITECTURE = "dflash"
+MAX_PADDING = 128
+"""By which an ordinary draft's vocabulary may be longer or shorter than its target's. The engine has the same limit."""
+FIRST_COMPARED = 5
+"""Models of one family rename the control tokens before it. The engine starts there too."""
 HIDE_LAST_LAYER = ("granite", "lfm2", "qwen3")
 """llama.cpp aborts if a draft asks one of these for its last layer's output."""
 
@@ -31,11 +36,12 @@ def vocabulary_sha256(tokens: Sequence[str]) -> str:
 
 def traits_of(header: Header) -> TargetTraits:
     tokens = header.fields.get("tokenizer.ggml.tokens")
-    is_draft = header.fields.get("general.architecture") == DRAFT_ARCHITECTURE
     return TargetTraits(
         header.model_field("embedding_length"),
         len(tokens) if tokens else header.model_field("vocab_size"),
-        header.fields.get("dspark.target_block_count") if is_draft else header.model_field("block_count"),
+        header.fields.get("dspark.target_block_count")
+        if is_dspark_draft(header)
+        else header.model_field("block_count"),
         # Other converters may name padding tokens otherwise, so only our own files are compared token by token.
         header.fields.get("dspark.vocabulary_sha256"),
         header.fields.get("general.architecture"),
@@ -65,19 +71,56 @@ def check_draft_matches(
     if differences:
         raise DsparkError(
             f"The draft {draft} was not made for {target}: it expects {'; '.join(differences)}.",
-            "Use the draft with its own target, or run this target with --no-draft.",
+            "Use the draft with its own target, or this target without it.",
         )
 
 
+def is_dspark_draft(header: Header) -> bool:
+    return bool(header.fields.get("general.architecture") == DRAFT_ARCHITECTURE)
+
+
+def is_ordinary_draft(draft: Path) -> bool:
+    """Whether it is a model that also answers alone. A file that cannot be read is left for the engine to report."""
+    with suppress(DsparkError, OSError):
+        return not is_dspark_draft(read_header(draft, brief=True))
+    return False
+
+
+def spec_type(draft: Path) -> str:
+    """llama.cpp's name for the way to run this draft."""
+    return "draft-simple" if is_ordinary_draft(draft) else "draft-dspark"
+
+
 def require_target(path: Path, header: Header) -> None:
-    if header.fields.get("general.architecture") == DRAFT_ARCHITECTURE:
+    if is_dspark_draft(header):
         raise DsparkError(
-            f"{path} is a draft, which cannot answer alone.", "Name its target, and pass this as --draft."
+            f"{path} is a draft, which cannot answer alone.",
+            f"Run it with its target: dspark chat TARGET --draft {path}",
         )
 
 
 def check_files_match(draft: Path, header: Header, target: Path, target_header: Header) -> None:
-    if header.fields.get("general.architecture") != DRAFT_ARCHITECTURE:
-        raise DsparkError(f"{draft} is not a DSpark draft.", "Pass a draft as --draft, or use --no-draft.")
-    taps = [layer - 1 for layer in header.model_field("target_layers") or []]
-    check_draft_matches(draft.name, traits_of(header), taps, target.name, traits_of(target_header))
+    """The headers may be brief."""
+    if is_dspark_draft(header):
+        taps = [layer - 1 for layer in header.model_field("target_layers") or []]
+        check_draft_matches(draft.name, traits_of(header), taps, target.name, traits_of(target_header))
+        return
+    vocabulary = traits_of(header).vocabulary_sha256
+    if vocabulary and vocabulary == traits_of(target_header).vocabulary_sha256:
+        return
+    if difference := _vocabulary_difference(read_header(draft), read_header(target)):
+        raise DsparkError(
+            f"{draft.name} cannot draft for {target.name}, because their vocabularies differ: {difference}.",
+            "Use a smaller model of the same family, or a DSpark draft that was made for the target.",
+        )
+
+
+def _vocabulary_difference(draft: Header, target: Header) -> str | None:
+    """Models of one family may pad their vocabularies to different sizes."""
+    drafts, targets = (header.fields.get("tokenizer.ggml.tokens") or [] for header in (draft, target))
+    if abs(len(drafts) - len(targets)) > MAX_PADDING or not drafts:
+        return f"{len(drafts)} tokens against {len(targets)}"
+    pairs = enumerate(zip(drafts[FIRST_COMPARED:], targets[FIRST_COMPARED:], strict=False), FIRST_COMPARED)
+    return next(
+        (f"token {index} is {ours!r} against {theirs!r}" for index, (ours, theirs) in pairs if ours != theirs), None
+    )

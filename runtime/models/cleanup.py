@@ -12,7 +12,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS
 from dspark.runtime.lockfile import Lockfile
 from dspark.runtime.models import inventory
-from dspark.runtime.models.inventory import UNREADABLE, Stored
+from dspark.runtime.models.hub_names import matching_files, parse_hub_name
+from dspark.runtime.models.inventory import CHECKPOINT, UNFINISHED, UNREADABLE, Stored
 from dspark.runtime.models.resolve import DEMO_DRAFT
 
 
@@ -23,7 +24,7 @@ def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: lis
         found = _stored_for_pair(name, stored, lock, leaving)
     elif name in lock.checkpoints:
         found = [item for item in stored if item.name == name and _is_pinned(item)]
-    elif argument and path.exists():
+    elif os.path.exists(os.path.expanduser(argument)):
         place = path.resolve()
         found = [item for item in stored if item.path.resolve() == place]
         source = place.name if path.is_dir() else path.stem
@@ -33,6 +34,10 @@ def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: lis
                 f"dspark did not store {argument}, and has stored nothing for it.",
                 "rm never deletes your own files. dspark list shows what it can free.",
             )
+    elif hub_name := parse_hub_name(argument):
+        found = [item for item in stored if (item.repo or "").lower() == hub_name.repo.lower()]
+        if hub_name.gguf:
+            found = [item for item in found if matching_files(Path(hub_name.gguf).name, [item.path.name])]
     else:
         found = [item for item in stored if name in _names(item)]
     if found:
@@ -46,11 +51,15 @@ def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: lis
 
 
 def _stored_for_pair(pair: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:
-    """A draft stays while another stored model uses it."""
-    present = {item.name for item in stored}
-    staying = [name for name, other in lock.pairs.items() if name not in leaving and other.target in present]
-    names = pair_members(lock, pair).difference(*(pair_members(lock, name) for name in staying))
-    return [item for item in stored if item.name in names and _is_pinned(item)]
+    """A model stays while it is half of another pair that is stored."""
+
+    def is_stored(other: str) -> bool:
+        present = {item.name for item in stored if is_part_of(lock, other, item)}
+        return {lock.pairs[other].target, lock.pairs[other].draft} <= present
+
+    staying = [other for other in lock.pairs if other not in leaving and is_stored(other)]
+    parts = [item for item in stored if is_part_of(lock, pair, item) and _is_pinned(item)]
+    return [item for item in parts if not any(is_part_of(lock, other, item) for other in staying)]
 
 
 def _is_pinned(item: Stored) -> bool:
@@ -58,9 +67,11 @@ def _is_pinned(item: Stored) -> bool:
     return bool(item.repo) or item.kind == UNREADABLE or item.name == DEMO_DRAFT
 
 
-def pair_members(lock: Lockfile, name: str) -> set[str]:
-    pair = lock.pairs[name]
-    return {member for member in (pair.target, pair.draft, pair.unquantized) if member}
+def is_part_of(lock: Lockfile, pair_name: str, item: Stored) -> bool:
+    pair = lock.pairs[pair_name]
+    if pair.quantize and item.name == pair.target:
+        return item.kind in (pair.quantize, CHECKPOINT, UNFINISHED, UNREADABLE)
+    return item.name in (pair.target, pair.draft, pair.unquantized)
 
 
 def _names(item: Stored) -> set[str]:

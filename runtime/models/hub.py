@@ -1,72 +1,57 @@
 """Asks the Hub what a repository holds, once: the answers are stored, so that later runs work offline."""
 
-import json
+import glob
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.files import whole_file
+from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import PinnedCheckpoint, PinnedFile
+from dspark.runtime.models.hub_names import HubName, choose_gguf
+from dspark.runtime.models.network import WAYS_ON, Hub, Result, await_answer, timeout_seconds, with_retries
+from dspark.runtime.progress import SILENT
+from dspark.runtime.records import read_record, write_record
 
 PIN_VERSION = 1
-REPO_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 NEEDED_FILES = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map)\.json"
-    r"|chat_template\.jinja|model[\w.-]*\.safetensors(\.index\.json)?"
+    r"((generation_|tokenizer_|adapter_)?config|tokenizer|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|model[\w.-]*\.safetensors(\.index\.json)?"
 )
-WAYS_ON = "Or pass a checkpoint folder that you got another way, or try the small model: dspark chat demo"
 
 
-@contextmanager
-def hub_errors(repo: str) -> Iterator[None]:
-    """Turns a failed request into a message. The HTTP library's errors have no common base but Exception."""
-    try:
-        yield
-    except DsparkError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno:
-            raise  # from the disk
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status is None:
-            raise DsparkError(
-                f"Cannot reach the Hub for {repo}: {str(error).partition(chr(10))[0] or type(error).__name__}",
-                f"Check the connection, HF_ENDPOINT and HF_HUB_OFFLINE; a download resumes where it stopped.\n{WAYS_ON}",
-            ) from error
-        raise DsparkError(
-            f"The Hub refused {repo} (HTTP {status}).",
-            f"Check the name, log in if it is gated (hf auth login), or set HF_ENDPOINT to a mirror.\n{WAYS_ON}",
-        ) from error
-
-
-def pin_repository(repo: str) -> PinnedCheckpoint:
+def pin_repository(name: HubName) -> PinnedCheckpoint:
     """A repository that models.lock does not list, at the revision that was current when it was first used."""
-    record = _record(repo, "main")
+    is_plain = (name.revision, name.gguf) == ("main", None)
+    record = _record(name.repo, "main" if is_plain else f"main+{short_hash(name.revision, name.gguf)}")
     if pinned := _read(record):
         return pinned
 
-    from huggingface_hub import HfApi
+    commit, listed = _list_files(name.repo, name.revision)
+    if _has_checkpoint(listed) and not name.gguf:
+        files = list(filter(NEEDED_FILES.fullmatch, listed))
+    elif name.gguf or any(file.endswith(".gguf") for file in listed):
+        files = [choose_gguf(name, listed)]
+    elif "adapter_config.json" in listed:
+        from dspark.convert.adapters import MERGE_IT
 
-    with hub_errors(repo):
-        info = HfApi().model_info(repo)
-    names = [file.rfilename for file in info.siblings or [] if NEEDED_FILES.fullmatch(file.rfilename)]
-    if not info.sha or "config.json" not in names or not any(name.endswith(".safetensors") for name in names):
+        raise DsparkError(f"{name} holds a PEFT adapter, such as LoRA, and not a whole model.", MERGE_IT)
+    else:
         raise DsparkError(
-            f"{repo} holds no config.json with safetensors weights.",
-            "Name a checkpoint repository. For a GGUF repository, download one file and pass its path.",
+            f"{name} holds no config.json with safetensors weights, and no GGUF file.", "Name another repository."
         )
-    pinned = with_hashes(PinnedCheckpoint(repo, info.sha, None, dict.fromkeys(names, PinnedFile())))
+    pinned = with_hashes(PinnedCheckpoint(name.repo, commit, None, dict.fromkeys(files, PinnedFile())))
     _write(record, pinned)
     return pinned
 
 
 def unpin_repository(repo: str) -> None:
     """The next use takes the revision that is current then."""
-    _record(repo, "main").unlink(missing_ok=True)
+    first = _record(repo, "main")
+    for record in first.parent.glob(f"{glob.escape(first.stem)}*.json"):
+        record.unlink(missing_ok=True)
 
 
 def with_all_files(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
@@ -74,16 +59,13 @@ def with_all_files(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
     if known := _read(_record(pinned.repo, pinned.revision)):
         return replace(pinned, files=known.files | pinned.files)
 
-    from huggingface_hub import HfApi
-
-    with hub_errors(pinned.repo):
-        listed = HfApi().model_info(pinned.repo, revision=pinned.revision).siblings or []
-    files = {file.rfilename: PinnedFile() for file in listed if NEEDED_FILES.fullmatch(file.rfilename)}
-    if "config.json" not in files or not any(name.endswith(".safetensors") for name in files):
+    _, listed = _list_files(pinned.repo, pinned.revision)
+    if not _has_checkpoint(listed):
         raise DsparkError(
             f"The Hub lists no config.json with safetensors weights in {pinned.repo} at {pinned.revision}.",
             f"Set HF_ENDPOINT to another mirror.\n{WAYS_ON}",
         )
+    files = dict.fromkeys(filter(NEEDED_FILES.fullmatch, listed), PinnedFile())
     return with_hashes(replace(pinned, files=files | pinned.files))
 
 
@@ -94,18 +76,38 @@ def with_hashes(pinned: PinnedCheckpoint) -> PinnedCheckpoint:
         return pinned
 
     record = _record(pinned.repo, pinned.revision)
-    known = _read(record)
-    if not known or any(name not in known.files for name in missing):
-        known = replace(pinned, files={name: _ask_hash(pinned, name) for name in missing})
-        _write(record, known)
-    return replace(pinned, files=pinned.files | {name: known.files[name] for name in missing})
+    known = earlier.files if (earlier := _read(record)) else {}
+    if unknown := [name for name in missing if name not in known]:
+        known |= {name: _ask_hash(pinned, name) for name in unknown}
+        _write(record, replace(pinned, files=known))
+    return replace(pinned, files=pinned.files | {name: known[name] for name in missing})
+
+
+def _has_checkpoint(listed: list[str]) -> bool:
+    return "config.json" in listed and any(re.fullmatch(r"model[\w.-]*\.safetensors", name) for name in listed)
+
+
+def _ask(repo: str, request: Callable[[], Result]) -> Result:
+    hub = Hub(repo)
+    return with_retries(lambda: await_answer(request, hub, SILENT), hub, SILENT)
+
+
+def _list_files(repo: str, revision: str) -> tuple[str, list[str]]:
+    """With the commit that the revision stands for."""
+    from huggingface_hub import HfApi
+
+    info = _ask(repo, lambda: HfApi().model_info(repo, revision=revision, timeout=timeout_seconds()))
+    if not re.fullmatch(r"\w+", commit := info.sha or ""):
+        raise DsparkError(f"The Hub gave no revision for {repo}.", f"Set HF_ENDPOINT to another mirror.\n{WAYS_ON}")
+    # The names become paths in the cache.
+    return commit, [file.rfilename for file in info.siblings or [] if not re.search(r"^/|\.\.[/\\]|:", file.rfilename)]
 
 
 def _ask_hash(pinned: PinnedCheckpoint, name: str) -> PinnedFile:
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub import get_hf_file_metadata
 
-    with hub_errors(pinned.repo):
-        metadata = get_hf_file_metadata(hf_hub_url(pinned.repo, name, revision=pinned.revision))
+    url = Hub(pinned.repo, pinned.revision).url(name)
+    metadata = _ask(pinned.repo, lambda: get_hf_file_metadata(url, timeout=timeout_seconds()))
     etag = metadata.etag or ""
     if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", etag):
         raise DsparkError(
@@ -116,18 +118,12 @@ def _ask_hash(pinned: PinnedCheckpoint, name: str) -> PinnedFile:
 
 
 def _record(repo: str, revision: str) -> Path:
-    return paths.stored("pins") / f"{repo.replace('/', '--')}@{revision}.json"
+    return paths.home() / "pins" / f"{repo.replace('/', '--')}@{revision}.json"
 
 
 def _read(record: Path) -> PinnedCheckpoint | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        data = json.loads(record.read_text(encoding="utf-8"))
-        if data["version"] == PIN_VERSION:
-            files = {name: PinnedFile(**file) for name, file in data["files"].items()}
-            return PinnedCheckpoint(data["repo"], data["revision"], data["licence"], files)
-    return None
+    return read_record(record, PinnedCheckpoint, PIN_VERSION)
 
 
 def _write(record: Path, pinned: PinnedCheckpoint) -> None:
-    with whole_file(record) as partial:
-        partial.write_text(json.dumps({"version": PIN_VERSION} | asdict(pinned), indent=1), encoding="utf-8")
+    write_record(paths.stored("pins") / record.name, pinned, PIN_VERSION)

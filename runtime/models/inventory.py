@@ -14,10 +14,18 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import ABANDONED_SECONDS
 from dspark.runtime.lockfile import Lockfile
 from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.models.checksums import checksum_path, has_full_length
 from dspark.runtime.models.download_records import Download, recorded_downloads
+from dspark.runtime.models.in_use import files_in_use
 
 MODEL_FILE = re.compile(r"(.+)-[0-9a-f]{12}\.gguf")
 PARTIAL_MODEL_FILE = re.compile(rf"\.{MODEL_FILE.pattern}\.\d+\.partial")
+SCRATCH_FOLDER = re.compile(r"tmp[a-z0-9_]{8}")
+SCRATCH_FILE = re.compile(
+    r"config\.json|model\.safetensors|\.?readable\.gguf.*|\.tmp\w+|requirement\.txt|llama.*\.tar\.gz"
+)
+"""What we write into temporary folders: the unpacked demo draft, a baseline's input, and llama.cpp's source."""
+CACHED_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
 ENGINE_FILE = re.compile(r"((?:dspark|stock)-[a-z]+-[0-9a-f]{12})(\.work|\.log)?")
 ZIG_FOLDER = re.compile(r"zig(-[\d.]+|\.partial)")
 PROMPT_FILE = re.compile(r"[0-9a-f]{12}")
@@ -62,8 +70,11 @@ def stored_models(lock: Lockfile) -> list[Stored]:
 def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
     """`label` is NAME or NAME-TYPE."""
     if file.is_symlink():
-        pinned = lock.checkpoints.get(label)
-        return Stored(label, READY_FILE, file, (file,), pinned.repo) if pinned else None
+        if pinned := lock.checkpoints.get(label):
+            return Stored(label, READY_FILE, file, (file,), pinned.repo)
+        found = next(filter(None, map(CACHED_REPOSITORY.fullmatch, file.readlink().parts)), None)
+        is_ours = found and found[2][:80] == label
+        return Stored(repo := f"{found[1]}/{found[2]}", READY_FILE, file, (file,), repo) if found and is_ours else None
     try:
         fields = read_header(file, brief=True).fields
         if not {"dspark.source", "dspark.type"} <= fields.keys():
@@ -75,11 +86,12 @@ def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
         return None
 
     source, kind = str(fields["dspark.source"]), str(fields.get("dspark.type", READY_FILE))
+    shown = kind if has_full_length(file) else UNREADABLE
     if not (origin := ORIGIN.fullmatch(source)):
-        return Stored(source, kind, file, (file,))
+        return Stored(source, shown, file, (file,))
     names = [name for name, pinned in lock.checkpoints.items() if pinned.repo == origin[1]]
     name = next((name for name in names if label in (name, f"{name}-{kind}")), names[0] if names else origin[1])
-    return Stored(name, kind, file, (file,), origin[1])
+    return Stored(name, shown, file, (file,), origin[1])
 
 
 def downloads(lock: Lockfile) -> list[Stored]:
@@ -91,7 +103,7 @@ def downloads(lock: Lockfile) -> list[Stored]:
         groups: dict[tuple[str, str, Path], list[Path]] = {}
         for file_name, file in (download.own_files() | download.partial_files()).items():
             name = next((name for name in entries if file_name in entries[name]), next(iter(entries), download.repo))
-            if file.parent != download.folder:
+            if not file.is_relative_to(download.folder):
                 group = (name, UNFINISHED, file)
             elif file.suffix == ".gguf":
                 group = (name, READY_FILE, file)
@@ -103,14 +115,22 @@ def downloads(lock: Lockfile) -> list[Stored]:
     return found
 
 
-def abandoned_conversions() -> list[Stored]:
-    """Only a killed process leaves one behind."""
-    locks = tuple(paths.home().glob("locks/*.lock"))
+def abandoned_work() -> list[Stored]:
+    """Partial files and temporary folders, which only a killed process leaves behind."""
+    home = paths.home()
+    names = {path: found[1] for path in home.glob("models/.*") if (found := PARTIAL_MODEL_FILE.fullmatch(path.name))}
+    names |= {path: path.name for path in (*home.glob("models/tmp*"), *home.glob("sources/tmp*")) if _is_scratch(path)}
+    locks = (*home.glob("locks/*.lock"), *home.glob("sources/download.lock"))
     return [
-        Stored(found[1], UNFINISHED, file, (file,), locks=locks)
-        for file in sorted(paths.home().glob("models/.*.partial"))
-        if (found := PARTIAL_MODEL_FILE.fullmatch(file.name)) and time.time() - file.stat().st_mtime > ABANDONED_SECONDS
+        Stored(name, UNFINISHED, path, (path,), locks=locks)
+        for path, name in sorted(names.items())
+        if time.time() - path.stat().st_mtime > ABANDONED_SECONDS
     ]
+
+
+def _is_scratch(path: Path) -> bool:
+    is_named_so = SCRATCH_FOLDER.fullmatch(path.name) and path.is_dir()
+    return bool(is_named_so) and all(SCRATCH_FILE.fullmatch(file.name) for file in path.iterdir())
 
 
 def engines() -> list[Stored]:
@@ -144,19 +164,6 @@ def prompt_states() -> list[Stored]:
     return [Stored("prompts", "prompt state", folder, tuple(files))] if files else []
 
 
-def running_engine_files() -> dict[str, int]:
-    """By real path: the process of each running engine's folder, and of each file on its command line."""
-    import psutil
-
-    used = {}
-    for process in psutil.process_iter(["name"]):
-        if (process.info["name"] or "").startswith("llama-"):
-            with suppress(psutil.Error, OSError):
-                for path in (os.path.dirname(process.exe()), *process.cmdline()):
-                    used[os.path.realpath(os.path.join(process.cwd(), path))] = process.pid
-    return used
-
-
 class InUse(DsparkError):
     pass
 
@@ -166,7 +173,7 @@ def claimed(items: list[Stored]) -> Iterator[None]:
     """Keeps other dspark processes off these items, or raises InUse."""
     from filelock import FileLock, Timeout
 
-    running = running_engine_files()
+    running = files_in_use()
     for item in items:
         if process := running.get(os.path.realpath(item.path)):
             raise InUse(f"{item.name} is in use by a running engine (process {process}).", "Stop it, then try again.")
@@ -193,6 +200,8 @@ def free(item: Stored) -> int:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
+    if item.path.parent == paths.home() / "models":
+        checksum_path(item.path).unlink(missing_ok=True)
     if item.download:
         item.download.forget_if_gone()
     return freed

@@ -2,20 +2,21 @@
 
 import difflib
 import functools
-import re
+import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
-from dspark.runtime.models.download import fetch
-from dspark.runtime.models.hub import REPO_NAME, pin_repository, with_all_files
+from dspark.runtime.models.download import fetch, is_cached
+from dspark.runtime.models.hub import pin_repository, with_all_files
+from dspark.runtime.models.hub_names import HubName, matching_files, parse_hub_name
 from dspark.runtime.progress import SILENT, Reporter
 
 DEFAULT_MODEL = "minicpm5-2b"
@@ -25,6 +26,13 @@ DEMO_DRAFT = "demo-dspark"
 @dataclass(frozen=True)
 class Source(ABC):
     name: str
+    quantized_to: str | None = field(default=None, kw_only=True)
+    """Its default type, if that is made by quantizing and not by converting."""
+
+    @property
+    def argument(self) -> str:
+        """As a command takes it."""
+        return self.name
 
     @property
     def origin(self) -> str:
@@ -35,6 +43,10 @@ class Source(ABC):
     def is_gguf(self) -> bool:
         """Whether it runs as it is."""
         return False
+
+    def is_at_hand(self) -> bool:
+        """Whether opening it needs no download."""
+        return True
 
     @abstractmethod
     def key(self) -> str:
@@ -56,6 +68,7 @@ class LocalSource(Source):
 
     def key(self) -> str:
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
+        files += sorted(self.path.glob("additional_chat_templates/*"))
         read = [file for file in files if file == self.path or file.suffix in (".json", ".jinja", ".safetensors")]
         stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in read if file.is_file()]
         return short_hash(str(self.path), stats)
@@ -70,19 +83,31 @@ class HubSource(Source):
     pinned: PinnedCheckpoint
     notice: str | None = None
     lists_all_files: bool = True
+    hub_name: str | None = None
+    """As it was typed, if models.lock does not list it."""
+
+    @property
+    def argument(self) -> str:
+        return self.hub_name or self.name
 
     @property
     def origin(self) -> str:
         return f"{self.pinned.repo}@{self.pinned.revision}"
 
     def key(self) -> str:
-        return short_hash(self.origin)
+        return short_hash(f"{self.pinned.repo}@{self.pinned.first_revision or self.pinned.revision}")
+
+    def is_at_hand(self) -> bool:
+        return is_cached(self._complete())
+
+    def _complete(self) -> PinnedCheckpoint:
+        return self.pinned if self.lists_all_files else with_all_files(self.pinned)
 
     @contextmanager
     def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         if self.notice:
             _note_once(self.notice, reporter)
-        yield fetch(self.pinned if self.lists_all_files else with_all_files(self.pinned), reporter)
+        yield fetch(self._complete(), reporter)
 
 
 @functools.cache
@@ -142,24 +167,26 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
     lock = load_lockfile()
     name = argument.lower()
     if pair := lock.pairs.get(name):
-        target = pair.unquantized if unquantized and pair.unquantized else pair.target
-        return Model(name, _pinned(lock, target), _pinned(lock, pair.draft))
+        target = _pinned(lock, pair.unquantized if unquantized and pair.unquantized else pair.target)
+        return Model(
+            name, replace(target, quantized_to=None if unquantized else pair.quantize), _pinned(lock, pair.draft)
+        )
+    if name in (*lock.checkpoints, DEMO_DRAFT):
+        return _pinned_model(lock, name)
 
-    name = next((key for key, pinned in lock.checkpoints.items() if pinned.repo.lower() == name), name)
-    if name in (*lock.checkpoints, DEMO_DRAFT) and not ("/" in argument and Path(argument).exists()):
-        targets = [_pinned(lock, pair.target) for pair in lock.pairs.values() if pair.draft == name]
-        return Model(name, _pinned(lock, name), target=targets[0] if targets else None)
-
-    path = Path(argument).expanduser()
-    if argument and path.exists():
+    path = Path(os.path.expanduser(argument))
+    if os.path.exists(os.path.expanduser(argument)):
         # A Hub cache keeps a file's name on a link, so only folders are resolved.
         path = path.resolve() if path.is_dir() else path.absolute()
         if path.suffix in (".safetensors", ".json") and not path.is_dir():
             raise DsparkError(f"{argument} is one file of a checkpoint.", f"Pass its folder: {path.parent}")
         name = path.name if path.is_dir() else path.stem
         return Model(name, LocalSource(name, path))
-    if REPO_NAME.fullmatch(argument) and not argument.endswith(".gguf") and not path.parent.is_dir():
-        return Model(argument, HubSource(re.sub(".*/", "", argument), pin_repository(argument)))
+    if hub_name := parse_hub_name(argument):
+        if name_in_lock := pinned_name(lock, hub_name):
+            return _pinned_model(lock, name_in_lock)
+        if hub_name.has_host or not os.path.isdir(path.parent):  # or else it is a mistyped path
+            return _hub_model(hub_name, argument)
 
     names = [*lock.pairs, *lock.checkpoints]
     close = difflib.get_close_matches(name, names, n=1)
@@ -171,9 +198,30 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
     )
 
 
+def pinned_name(lock: Lockfile, hub_name: HubName) -> str | None:
+    for name, pinned in lock.checkpoints.items():
+        is_same = pinned.repo.lower() == hub_name.repo.lower() and hub_name.revision in ("main", pinned.revision)
+        if is_same and (not hub_name.gguf or matching_files(hub_name.gguf, pinned.files)):
+            return name
+    return None
+
+
+def _pinned_model(lock: Lockfile, name: str) -> Model:
+    targets = [pair.target for pair in lock.pairs.values() if pair.draft == name and not pair.ordinary_draft]
+    return Model(name, _pinned(lock, name), target=_pinned(lock, targets[0]) if targets else None)
+
+
 def _pinned(lock: Lockfile, name: str) -> Source:
     if name == DEMO_DRAFT:
         return DemoDraft(name)
     pinned = lock.checkpoints[name]
-    kind = HubGguf if [Path(file).suffix for file in pinned.files] == [".gguf"] else HubSource
-    return kind(name, pinned, lock.notices.get(name), name not in lock.incomplete)
+    return _kind_of(pinned)(name, pinned, lock.notices.get(name), name not in lock.incomplete)
+
+
+def _hub_model(hub_name: HubName, argument: str) -> Model:
+    pinned = pin_repository(hub_name)
+    return Model(str(hub_name), _kind_of(pinned)(hub_name.repo.partition("/")[2], pinned, hub_name=argument))
+
+
+def _kind_of(pinned: PinnedCheckpoint) -> type[HubSource]:
+    return HubGguf if [Path(file).suffix for file in pinned.files] == [".gguf"] else HubSource

@@ -1,15 +1,25 @@
 """GGUF files for sources: fetched and converted on first use, then kept under the home."""
 
+import os
 import re
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dspark.runtime import paths
+from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
 from dspark.runtime.modelfile.header import FORMAT_VERSION, OUR_TYPE_IDS, read_header
-from dspark.runtime.models.resolve import LocalSource, Source, gguf_path
+from dspark.runtime.models.checksums import checksum_path
+from dspark.runtime.models.in_use import files_in_use
+from dspark.runtime.models.resolve import DemoDraft, LocalSource, Source, gguf_path
+from dspark.runtime.models.upkeep import ensure_stored, require_intact
 from dspark.runtime.progress import SILENT, Reporter
+
+if TYPE_CHECKING:
+    from dspark.convert.quantize.recipe import Recipe
 
 
 def convert_to(
@@ -20,23 +30,30 @@ def convert_to(
     target: Source | None,
     reporter: Reporter = SILENT,
 ) -> None:
-    with source.opened(reporter) as folder:
-        _convert(source, folder, output, file_type, head, target, reporter)
-
-
-def _convert(
-    source: Source,
-    folder: Path,
-    output: Path,
-    file_type: str | None,
-    head: str | None,
-    target: Source | None,
-    reporter: Reporter,
-) -> None:
     from dspark.convert.conversion import convert
 
-    with target.opened(reporter) if target else nullcontext() as target_path:
+    if recipe := _pinned_recipe(source, file_type, head):
+        return quantize_to(source, output, recipe, target, reporter)
+    with source.opened(reporter) as folder, _opened(target, reporter) as target_path:
         convert(folder, output, file_type, head, target_path, source.origin, reporter)
+
+
+def quantize_to(
+    source: Source, output: Path, recipe: "Recipe", target: Source | None, reporter: Reporter = SILENT
+) -> None:
+    from dspark.convert.quantize.pipeline import quantize
+
+    def engine_with(program: str) -> Path:
+        return build(reporter=reporter, tools=[program])
+
+    # Two processes would share the work folder.
+    lock = paths.stored("locks") / f"{short_hash(str(output.resolve()))}.lock"
+    with (
+        exclusive(lock, reporter, f"writing {output.name}"),
+        source.opened(reporter) as opened,
+        _opened(target, reporter) as target_path,
+    ):
+        quantize(opened, output, recipe, engine_with, target_path, source.origin, reporter)
 
 
 def stored_gguf(
@@ -45,27 +62,56 @@ def stored_gguf(
     head: str | None = None,
     target: Source | None = None,
     reporter: Reporter = SILENT,
+    rereads: bool = False,
 ) -> Path:
-    """`target` is given for a draft. A source's default type has one file, whether or not `file_type` names it."""
+    """`target` is given for a DSpark draft. A source's default type has one file, whether or not `file_type` names it.
+
+    With `rereads`, every byte of a stored file is checked, even if nothing has written to it.
+    """
+    if path := gguf_path(source):
+        return require_intact(path)
     if source.is_gguf:
-        return gguf_path(source) or _linked(source, reporter)
+        return _linked(source, reporter)
+    if recipe := _pinned_recipe(source, file_type, head):
+        return stored_quantized(source, recipe, target, reporter, rereads)
 
     default, output = (_place(source, kind, head, target) for kind in (None, file_type))
-    if file_type and _stored_type(default) == file_type:
-        return default
-    if output.is_file():
-        return output
+    may_be_default = file_type and (default.is_file() or not output.is_file())
+    if may_be_default and file_type == (_stored_type(default) or _default_type(source, reporter)):
+        output = default
 
-    from dspark.convert.checkpoint import Checkpoint
-    from dspark.convert.conversion import default_type
+    def make() -> None:
+        with _replacing(output):
+            convert_to(source, output, file_type, head, target, reporter)
 
-    with source.opened(reporter) as folder:
-        if file_type and file_type == default_type(Checkpoint(folder)):
-            output = default
-        with exclusive(_lock_for(output), reporter, f"converting {source.name}"):
-            if not output.is_file():
-                _convert(source, folder, output, file_type, head, target, reporter)
-    return output
+    return ensure_stored(output, make, [source, target] if target else [source], reporter, rereads)
+
+
+def stored_quantized(
+    source: Source, recipe: "Recipe", target: Source | None = None, reporter: Reporter = SILENT, rereads: bool = False
+) -> Path:
+    key = short_hash(source.key(), target and target.key(), recipe.key(), FORMAT_VERSION)
+    output = _named(source, recipe.file_type, key)
+
+    def make() -> None:
+        if source.quantized_to:
+            reporter.note(
+                f"{source.name} is quantized to {recipe.file_type} on this computer, once. That takes minutes."
+            )
+        with _replacing(output):
+            quantize_to(source, output, recipe, target, reporter)
+
+    return ensure_stored(output, make, [source, target] if target else [source], reporter, rereads)
+
+
+def stored_draft(
+    draft: Source, target: Source, target_type: str | None = None, reporter: Reporter = SILENT, rereads: bool = False
+) -> Path:
+    """A DSpark draft is converted for its target. An ordinary model has the same file as when it runs alone."""
+    # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
+    file_type = {"w4": None, "portable": "q8_0"}.get(target_type or "w4", target_type)
+    its_target = target if _needs_target(draft, target, file_type, reporter) else None
+    return stored_gguf(draft, file_type, None, its_target, reporter, rereads)
 
 
 def has_our_types(path: Path) -> bool:
@@ -74,26 +120,57 @@ def has_our_types(path: Path) -> bool:
 
 def portable_gguf(path: Path, reporter: Reporter = SILENT) -> Path:
     """The same weights for a backend without our kernels: the file itself, or an exact copy in the store."""
-    source = LocalSource(re.sub(r"-[0-9a-f]{12}$", "", path.stem), path)
+    source = _file_source(path)
     output = _place(source, "portable")
-    if not output.is_file():
-        if not has_our_types(path):
-            return path
+    if not output.is_file() and not has_our_types(path):
+        return path
+
+    def make() -> None:
         from dspark.convert.portable import write_portable
 
-        with exclusive(_lock_for(output), reporter, f"converting {source.name}"):
-            if not output.is_file():
-                write_portable(path, output, reporter)
-    return output
+        write_portable(path, output, reporter)
+
+    return ensure_stored(output, make, [source], reporter)
 
 
-def _lock_for(output: Path) -> Path:
-    return paths.stored("locks") / f"{output.stem.rpartition('-')[2]}.lock"
+def _file_source(path: Path) -> Source:
+    return LocalSource(re.sub(r"-[0-9a-f]{12}$", "", path.stem), path)
+
+
+@contextmanager
+def _replacing(output: Path) -> Iterator[None]:
+    """Frees the portable copy of an earlier file, which nothing would find again."""
+    portable = _place(_file_source(output), "portable")
+    yield
+    if portable.is_file() and os.path.realpath(portable) not in files_in_use():
+        portable.unlink()
+        checksum_path(portable).unlink(missing_ok=True)
 
 
 def _place(source: Source, file_type: str | None = None, head: str | None = None, target: Source | None = None) -> Path:
-    key = short_hash(source.key(), target and target.key(), file_type, head, FORMAT_VERSION)
-    return paths.stored("models") / ("-".join(filter(None, (source.name[:80], file_type, key))) + ".gguf")
+    """Any change to this key loses the files that users have stored. For a better conversion, see convert/versions.py."""
+    return _named(source, file_type, short_hash(source.key(), target and target.key(), file_type, head, FORMAT_VERSION))
+
+
+def _named(source: Source, file_type: str | None, key: str) -> Path:
+    return paths.home() / "models" / ("-".join(filter(None, (source.name[:80], file_type, key))) + ".gguf")
+
+
+def _opened(source: Source | None, reporter: Reporter) -> AbstractContextManager[Path | None]:
+    return source.opened(reporter) if source else nullcontext()
+
+
+def _pinned_recipe(source: Source, file_type: str | None, head: str | None) -> "Recipe | None":
+    if not source.quantized_to or file_type not in (None, source.quantized_to):
+        return None
+    if head:
+        raise DsparkError(
+            f"--head does not apply to {source.name} in {source.quantized_to}, which is quantized, not converted.",
+            "Leave out --head, or add a --type such as q8_0.",
+        )
+    from dspark.convert.quantize.recipe import Recipe
+
+    return Recipe(source.quantized_to)
 
 
 def _stored_type(path: Path) -> object:
@@ -102,13 +179,37 @@ def _stored_type(path: Path) -> object:
     return None
 
 
+def _default_type(source: Source, reporter: Reporter) -> str:
+    from dspark.convert.checkpoint import Checkpoint
+    from dspark.convert.conversion import default_type
+
+    with source.opened(reporter) as folder:
+        return default_type(Checkpoint(folder))
+
+
+def _needs_target(draft: Source, target: Source, file_type: str | None, reporter: Reporter) -> bool:
+    """A stored file tells which kind of draft it is, so that a warm start need not open the checkpoint."""
+    if draft.is_gguf or draft.quantized_to:
+        return False
+    if isinstance(draft, DemoDraft):
+        return True
+    for its_target in (target, None):
+        if any(_place(draft, kind, target=its_target).is_file() for kind in (None, file_type)):
+            return bool(its_target)
+    from dspark.convert.checkpoint import Checkpoint
+
+    with draft.opened(reporter) as folder:
+        return Checkpoint(folder).is_draft
+
+
 def _linked(source: Source, reporter: Reporter) -> Path:
     """A link into the Hub cache, made once the file is verified, so that later starts do not hash it again."""
-    link = _place(source)
-    if link.is_file():
-        return link
-    with source.opened(reporter) as file:
-        with suppress(OSError):  # Windows allows links only in developer mode
+    link, downloaded = _place(source), []
+
+    def make() -> None:
+        with source.opened(reporter) as file, suppress(OSError):  # Windows allows links only in developer mode
+            downloaded.append(file)
             link.unlink(missing_ok=True)
             link.symlink_to(file.absolute())
-        return link if link.is_file() else file
+
+    return link if ensure_stored(link, make, [source], reporter).is_file() else downloaded[0]

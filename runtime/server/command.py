@@ -13,6 +13,7 @@ from dspark.runtime.engine.build import server_path
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash, whole_file
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
+from dspark.runtime.modelfile.draft_match import spec_type
 from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
@@ -126,7 +127,7 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
     flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
     if launch.draft:
-        flags |= {"model-draft": str(launch.draft), "spec-type": "draft-dspark"}
+        flags |= {"model-draft": str(launch.draft), "spec-type": spec_type(launch.draft)}
     elif launch.lookup:
         flags["spec-type"] = "ngram-simple"
     else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.limits import available_memory
+from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
@@ -61,13 +62,20 @@ def _takes_q8_0(model: Path) -> bool:
 def _fixed_bytes(launch: Launch) -> int:
     fixed = WORKING_BYTES + launch.target.stat().st_size
     if launch.draft:
-        fixed += launch.draft.stat().st_size + launch.parallel * DRAFT_CELLS * _bytes_per_token(launch.draft)
+        cells = 0 if is_ordinary_draft(launch.draft) else launch.parallel * DRAFT_CELLS
+        fixed += launch.draft.stat().st_size + cells * _bytes_per_token(launch.draft)
     return fixed
+
+
+def _context_bytes_per_token(launch: Launch) -> int:
+    """An ordinary draft keeps the whole context too."""
+    of_draft = _bytes_per_token(launch.draft) if launch.draft and is_ordinary_draft(launch.draft) else 0
+    return _bytes_per_token(launch.target, launch.kv_type) + of_draft
 
 
 def memory_needed(launch: Launch) -> int:
     """With the context full."""
-    return _fixed_bytes(launch) + launch.context * _bytes_per_token(launch.target, launch.kv_type)
+    return _fixed_bytes(launch) + launch.context * _context_bytes_per_token(launch)
 
 
 def _budget_for(launch: Launch) -> int:
@@ -96,7 +104,7 @@ def fit_in_memory(launch: Launch) -> Launch:
     if memory_needed(launch) <= budget:
         return launch
 
-    per_token = max(1, _bytes_per_token(launch.target, launch.kv_type))
+    per_token = max(1, _context_bytes_per_token(launch))
     fitting = (budget - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
     if launch.auto_context:
         # A GPU that auto chose is not worth most of the context.

@@ -10,6 +10,7 @@ from harness import ROOT, refusal
 from dspark.runtime import paths
 from dspark.runtime.modelfile.header import SKETCH_FORMAT_VERSION, read_header
 from dspark.runtime.models import hub
+from dspark.runtime.models.hub_names import HubName
 
 FORMATS = ROOT / "tests/formats"
 
@@ -50,5 +51,5 @@ def test_a_file_from_a_later_release_is_refused(tmp_path):
 def test_pins_of_version_1_are_read(monkeypatch):
     monkeypatch.setattr("huggingface_hub.HfApi", None)
     (paths.stored("pins") / "owner--model@main.json").write_bytes((FORMATS / "pin-v1.json").read_bytes())
-    pinned = hub.pin_repository("owner/model")
+    pinned = hub.pin_repository(HubName("owner/model"))
     assert (pinned.revision, pinned.files["model.safetensors"].sha256) == ("a" * 40, "c" * 64)

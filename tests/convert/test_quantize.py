@@ -25,7 +25,7 @@ from dspark.convert.quantize.recipe import TYPES, Recipe
 from dspark.convert.quantize.w4 import SearchedWeights
 from dspark.convert.stored import StoredModel
 from dspark.convert.writer import PlannedTensor, write_gguf
-from dspark.runtime.engine.build import program_path
+from dspark.runtime.engine.build import build, program_path
 from dspark.runtime.engine.programs import quantized_size
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.measure.divergence import Passage, measure_divergence, text_passages
@@ -86,7 +86,7 @@ def output(tmp_path):
 
 
 def made(model, path, file_type="w4", target=None, **options):
-    quantize(model, path, Recipe.read(file_type, **options), target)
+    quantize(model, path, Recipe.read(file_type, **options), lambda program: build(tools=[program]), target)
     return path
 
 

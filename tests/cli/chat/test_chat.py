@@ -142,7 +142,6 @@ def test_wrong_arguments(small):
     for arguments, message in [
         ([small.target, "--draft-length", "8"], "0 to 7"),
         ([small.target, "--draft", small.draft, "--no-draft"], "contradict"),
-        ([small.target, "--draft", small.target], "is not a DSpark draft"),
         ([small.target, "--temperature", "inf"], "--temperature cannot be inf"),
         ([small.draft], "cannot answer alone"),
         ([small.dspark], "cannot answer alone"),

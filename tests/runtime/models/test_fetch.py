@@ -32,13 +32,18 @@ def fetched_weights(model):
     return (Path(dspark("fetch", model).stdout.strip()) / "model.safetensors").read_bytes()
 
 
-def test_the_lock_pins_everything_but_one_template():
+def test_the_lock_pins_every_file_of_all_but_three_checkpoints():
     lock = load_lockfile()
-    files = [(name, file, pin) for name, entry in lock.checkpoints.items() for file, pin in entry.files.items()]
-    assert [
-        (name, file) for name, file, pin in files if not (pin.size and re.fullmatch("[0-9a-f]{64}", pin.sha256))
-    ] == [("minicpm5-2b-bf16", "chat_template.jinja")]
-    assert all(re.fullmatch("[0-9a-f]{40}", entry.revision) and entry.licence for entry in lock.checkpoints.values())
+    assert lock.incomplete == {"granite-4.2-3b", "lfm2.5-2.6b-bf16", "lfm2.5-2.6b-dspark"}
+    drafts = {pair.draft for pair in lock.pairs.values() if not pair.ordinary_draft}
+    for name, entry in lock.checkpoints.items():
+        assert re.fullmatch("[0-9a-f]{40}", entry.revision) and entry.licence, name
+        assert all(pin.size and re.fullmatch("[0-9a-f]{64}", pin.sha256) for pin in entry.files.values()), name
+        if name not in lock.incomplete and [Path(file).suffix for file in entry.files] != [".gguf"]:
+            needed = {"config.json"} if name in drafts else {"config.json", "tokenizer.json", "tokenizer_config.json"}
+            assert needed <= entry.files.keys(), name
+            shards = [re.fullmatch(r"model(?:-\d+-of-(\d+))?\.safetensors", file) for file in entry.files]
+            assert {int(shard[1] or 1) for shard in shards if shard} == {len(list(filter(None, shards)))}, name
 
 
 def test_the_default_model_from_download_to_answer_and_then_offline(hub, engine):
@@ -90,7 +95,9 @@ def test_offline_with_nothing_fetched(hub, monkeypatch):
 @pytest.mark.parametrize(("model", "file"), [("minicpm5-2b", "model.safetensors"), (BF16, "chat_template.jinja")])
 def test_a_corrupt_file_never_gets_its_name(hub, tmp_path, model, file):
     hub.corrupt = {file}
-    assert f"{file} of openbmb/" in refusal("fetch", model)
+    message = refusal("fetch", model)
+    assert f"{file} of openbmb/" in message
+    assert all(words in message for words in ("the pin may be wrong", "hf download openbmb/", "DSPARK_LOCK"))
     assert not list((tmp_path / "hf").rglob(f"*{file}*"))
 
 
@@ -119,7 +126,7 @@ def test_a_killed_download_resumes(hub, large_draft, tmp_path):
 
 def test_space_is_checked_before_any_download(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.file_download.http_get", lambda *a, **k: pytest.fail("downloaded"))
+    monkeypatch.setattr("dspark.runtime.models.download.transfer", lambda *a, **k: pytest.fail("downloaded"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
     with pytest.raises(DsparkError, match=rf"needs [\d.]+ MB, but {tmp_path / 'cache'} has 50.0 kB free"):
         fetch(load_lockfile().checkpoints["minicpm5-2b-w4"])

@@ -34,6 +34,7 @@ def test_every_name_has_its_draft():
     drafts = {name: find_model(name).draft.pinned.repo for name in load_lockfile().pairs if name != "demo"}
     assert drafts["qwen3-8b"] == "deepseek-ai/dspark_qwen3_8b_block7"
     assert drafts["minicpm5-2b-q4_k_m"] == "openbmb/MiniCPM5-2B-DSpark-GGUF"
+    assert drafts["smollm2-1.7b-w4"] == "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert find_model("minicpm5-1b").draft is find_model("granite-4.2-3b").draft is None
     assert len({find_model(f"minicpm5-2b-{kind}").source.key() for kind in ("q4_k_m", "q8_0", "f16")}) == 3
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from harness import ROOT, dspark, refusal
+from harness import DSPARK, ROOT, dspark, refusal
 from mock_hub import DRAFT, REVISION, W4
 from terminal import Terminal
 
@@ -153,6 +153,30 @@ def test_a_model_that_is_being_served_stays(serve, small):
     with serve(stored) as server:
         assert f"(process {server.engine.process.pid})" in refusal("rm", stored)
     assert stored.exists()
+
+
+def test_a_model_that_a_server_offers_but_has_not_loaded_stays(engine, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("DSPARK_ENGINE", str(engine))
+    folder = shutil.copytree(small.awq, tmp_path / "模型 #2")
+    command = [*DSPARK, "serve", small.target, folder, "--port", "0", "--threads", "1"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
+        try:
+            assert b"Serving" in server.stdout.readline()
+            assert "in use by a running engine" in refusal("rm", folder)
+        finally:
+            server.terminate()
+    dspark("rm", folder)
+
+
+def test_clean_frees_the_temporary_folders_of_killed_processes(home):
+    left = ["models/tmpab_12345/model.safetensors", "models/tmp12345678/.readable.gguf.7.partial"]
+    left += [f"models/.m-w4-{KEY}.gguf.0.partial/bf16.gguf", "sources/tmpabcdefgh/requirement.txt"]
+    others = ["models/tmpmynotes1/poem.txt", "models/tmp/model.safetensors"]
+    for path in left + others:
+        os.utime(write(home / path).parent, (0, 0))
+    write(home / (in_use := "models/tmpjustmade/config.json"))
+    assert dspark("clean", "--yes").stdout == "Freed 4.0 kB.\n"
+    assert files_in(home) == {*others, in_use}
 
 
 def test_clean_frees_old_builds_only(home, monkeypatch):
