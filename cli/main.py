@@ -18,6 +18,7 @@ from dspark.runtime.errors import DsparkError
 COMMANDS = {
     "chat": "chat.command:chat",
     "serve": "commands.serve:serve",
+    "launch": "agents.command:launch",
     "ps": "commands.servers:ps",
     "stop": "commands.servers:stop",
     "fetch": "commands.models:fetch",
@@ -32,7 +33,7 @@ COMMANDS = {
     "config": "commands.config:config",
     "doctor": "commands.doctor:doctor",
 }
-TAKE_ENGINE_ARGUMENTS = ("serve", "bench")
+TAKE_ENGINE_ARGUMENTS = ("serve", "launch", "bench")
 UNWIND_SECONDS = 15
 """Well over what an engine is given to stop."""
 

@@ -1,0 +1,1 @@
+"""The launch command, which runs a coding agent against a local model."""

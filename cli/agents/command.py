@@ -1,0 +1,148 @@
+"""The launch command: it finds or starts a server, and runs the user's agent against it."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.cli import options
+from dspark.cli.agents.recipes import AGENTS, Agent, Endpoint, Setup
+from dspark.runtime.console import REPORTER
+from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.launch.backend import place
+from dspark.runtime.launch.config import SETTINGS, load_settings
+from dspark.runtime.launch.prepare import unplaced_launch
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.sharing import find_server
+from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.server.access import api_key
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.process import LOOPBACK, STOP_SECONDS, ServerProcess
+
+NO_KEY = "none"
+"""Most agents refuse to start without a key, and an open server ignores it."""
+SHOWN_KEY = "YOUR_API_KEY"
+WORKING_ROOM_TOKENS = 4096
+
+
+@options.with_run_options
+def launch(
+    context: typer.Context,
+    settings_for: options.SettingsFor,
+    agent: Annotated[
+        str, typer.Argument(metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.", autocompletion=lambda: list(AGENTS))
+    ],
+    model: options.ModelArgument = DEFAULT_MODEL,
+    only_print: Annotated[bool, typer.Option("--print", help="Show the agent's settings, and run nothing.")] = False,
+) -> None:
+    """Run a coding agent on a local model. Arguments after -- go to the agent.
+
+    \b
+      dspark launch pi
+      dspark launch codex --ctx 65536
+      dspark launch claude -- -p "Explain this project."
+    """
+    name = _program_name(agent)
+    chosen, arguments = AGENTS[name], context.meta[options.ENGINE_ARGUMENTS]
+    # With a second slot, a request for a title does not push the agent's long prompt out of the cache.
+    settings = replace(settings_for(model), parallel=2, keeps_prompts=True)
+    if only_print:
+        _print(name, chosen.setup(_lasting_endpoint(settings), Path.cwd()), arguments)
+        return
+    if not (program := shutil.which(name)):
+        raise DsparkError(
+            f"{chosen.title} is not installed: there is no {name} on the PATH.",
+            f"Install it with: npm install -g {chosen.package}",
+        )
+
+    with reuse_or_start(settings, REPORTER) as (running, server), tempfile.TemporaryDirectory() as folder:
+        endpoint = Endpoint(server.client.url, server.api_key or NO_KEY, running.alias, running.context)
+        REPORTER.note(f"{chosen.title} uses {running.name} at {server.url}, with {running.context} tokens of context.")
+        _check_model(chosen, endpoint, server.client)
+        setup = chosen.setup(endpoint, Path(folder))
+        for file, text in setup.files.items():
+            file.write_text(text, encoding="utf-8")
+        code = _run([program, *setup.arguments, *arguments], setup.variables | _no_proxy(server.client.host))
+        if isinstance(server, ServerProcess) and server.process.poll() is not None:
+            raise server.failure()  # the agent could only say that its connection broke
+    raise typer.Exit(code)
+
+
+def _program_name(agent: str) -> str:
+    if (name := agent.lower().removesuffix("-code")) not in AGENTS:
+        raise DsparkError(
+            f"'{agent}' is not an agent that dspark can launch.",
+            f"{did_you_mean(name, AGENTS)}The agent comes before the model, and is one of: {', '.join(AGENTS)}.",
+        )
+    return name
+
+
+def _check_model(agent: Agent, endpoint: Endpoint, client: Client) -> None:
+    features = client.call("/props")["chat_template_caps"]
+    if not (features["supports_tools"] and features["supports_tool_calls"]):
+        raise DsparkError(
+            f"{endpoint.model}'s chat template has no tools, and {agent.title} cannot work without them.",
+            f"Use a model that has them, such as {DEFAULT_MODEL}. dspark show MODEL tells.",
+        )
+    if endpoint.context < agent.first_request_tokens + WORKING_ROOM_TOKENS:
+        REPORTER.note(
+            f"Warning: {agent.title} begins with about {agent.first_request_tokens} tokens, which leaves it little or "
+            "no room. Raise --ctx, or use a model with a longer context."
+        )
+
+
+def _no_proxy(host: str) -> dict[str, str]:
+    """Most agents would send even a request for this computer through the user's proxy."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    return {} if listed == "*" else dict.fromkeys(("NO_PROXY", "no_proxy"), f"{listed},{host}" if listed else host)
+
+
+def _run(command: list[str], variables: dict[str, str]) -> int:
+    """Returns the exit code as a shell would give it."""
+    # Ctrl-C reaches the agent too, which decides what it means. The agent would inherit SIG_IGN, but not a handler.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    process = subprocess.Popen(command, env=os.environ | variables)
+    try:
+        code = process.wait()
+    finally:
+        process.terminate()  # first gently, so that it can restore the terminal
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
+        process.kill()
+    return code if code >= 0 else 128 - code
+
+
+def _lasting_endpoint(settings: RunSettings) -> Endpoint:
+    """That of a running server, or else the one that `dspark serve` would have. The key itself is never shown."""
+    unplaced = unplaced_launch(settings, REPORTER)
+    if found := find_server(unplaced, settings, REPORTER):
+        planned, client, has_key = found[0], found[1].client, bool(found[1].api_key)
+    else:
+        serving = load_settings(settings.model, ("port", "api_key_file"))
+        planned = place(unplaced, settings.backend, REPORTER)
+        client = Client(LOOPBACK, serving.get("port", SETTINGS["port"].default))
+        has_key = bool(api_key(serving.get("api_key_file") and Path(serving["api_key_file"])))
+        REPORTER.note(
+            f"These settings need a server. Start it with the same options: dspark serve {shlex.quote(settings.model)}"
+        )
+    if has_key:
+        REPORTER.note(f"Replace {SHOWN_KEY} with the server's key.")
+    return Endpoint(client.url, SHOWN_KEY if has_key else NO_KEY, planned.alias, planned.context)
+
+
+def _print(program: str, setup: Setup, arguments: Sequence[str]) -> None:
+    """As a script for a POSIX shell."""
+    for file, text in setup.files.items():
+        print(f"cat > {shlex.quote(str(file))} <<'END'\n{text}\nEND")
+    variables = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]
+    print(" \\\n".join([*variables, shlex.join([program, *setup.arguments, *arguments])]))
