@@ -17,7 +17,7 @@ from dspark.runtime.server.command import KvType, Launch
 
 WORKING_BYTES = 200_000_000
 """Buffers for a step, the vocabulary and the program."""
-DRAFT_CELLS = 2304
+DRAFT_CELLS = 4352
 """The most that a draft keeps for one request: its window and two batches."""
 CONTEXT_STEP = 256
 SMALLEST_AUTO_CONTEXT = 2048

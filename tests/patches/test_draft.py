@@ -22,7 +22,7 @@ def exact(small, tmp_path_factory):
     return folder / "target.gguf", folder / "draft.gguf"
 
 
-@pytest.mark.parametrize("window", [2048, 32])
+@pytest.mark.parametrize("window", [4096, 32])
 def test_drafts_match_an_independent_forward_pass(serve, small, exact, window):
     with serve(*exact, "--verbose", "--draft-window", window, draft_length="7") as server:
         reply = server.complete(PROMPT, 16, ignore_eos=True)
@@ -109,7 +109,7 @@ def test_the_drafts_cache_does_not_grow_with_the_context(serve, small):
                 lambda: (cells := re.findall(r"llama_kv_cache: size =.*?\( *(\d+) cells", server.log))[1:] and cells
             )
 
-    assert (cache_sizes(4096), cache_sizes(8192)) == (["4096", "2304"], ["8192", "2304"])
+    assert (cache_sizes(5120), cache_sizes(8192)) == (["5120", "4352"], ["8192", "4352"])
 
 
 @pytest.mark.parametrize(("clients", "length"), [(4, "auto"), (8, "auto"), (8, "3")])

@@ -10,7 +10,7 @@ struct common_params_dspark {
 
     int32_t length      = LENGTH_AUTO;  // tokens to verify each round
     int32_t request_max = INT32_MAX;    // one request's cap on the length; 0 turns its draft off
-    int32_t window      = 2048;         // the draft sees this many of the latest tokens
+    int32_t window      = 4096;         // the draft sees this many of the latest tokens
     int32_t candidates  = 1024;         // tokens per position that get a Markov term; 0 for all
 
     bool is_scheduled = false;          // --draft-length was given, which puts n-gram lookup under the scheduler too
