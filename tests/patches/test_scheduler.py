@@ -1,165 +1,262 @@
-"""The scheduler on numbers alone: simulated devices and drafts, with a simulated clock."""
+"""The scheduler on numbers alone: simulated machines and drafts, recorded drafts, and a simulated clock."""
 
-import ctypes
-from collections import Counter
-from dataclasses import dataclass
+import csv
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from harness import ROOT, compile_library
+from harness import ROOT
+from simulation import (
+    NO_MODEL,
+    ONE_TOKEN,
+    WHOLE_DRAFT,
+    Machine,
+    Simulation,
+    against_best_fixed,
+    fixed_speeds,
+    load_library,
+    recorded_text,
+    simulated_text,
+    speed,
+    worst_tenth,
+)
 
-COMMON = ROOT / "patches/overlay/common"
-VENDOR = np.array([0.88, 0.78, 0.70, 0.63, 0.56, 0.51, 0.46])
-PROSE = np.array([0.55, 0.29, 0.15, 0.08, 0.04, 0.02, 0.02])
-WEAK = 0.4 ** np.arange(1, 8)
-USELESS = np.full(7, 1e-9)
+RATES = {
+    "greedy": np.array([0.88, 0.78, 0.70, 0.63, 0.56, 0.51, 0.46]),
+    "sampled": np.array([0.78, 0.60, 0.47, 0.38, 0.32, 0.27, 0.23]),
+    "prose": np.array([0.55, 0.29, 0.15, 0.08, 0.04, 0.02, 0.02]),
+    "weak": 0.3 ** np.arange(1, 8),
+    "useless": np.full(7, 1e-9),
+}
+FLAT, MIDDLING, STEEP = (Machine(step_of_8, 0.1 * step_of_8) for step_of_8 in (1.1, 2, 3.5))
+KNEE = Machine(2.75, 0.3, free_tokens=3)
+SEEDS = range(30)
 
-
-@dataclass
-class Device:
-    free_tokens: int
-    per_token: float
-    draft: float
-
-    def step(self, length, requests=1):
-        return 1 + self.per_token * max(0, requests * (length + 1) - self.free_tokens)
-
-    def drafting(self, requests=1):
-        return self.draft * self.step(6, requests) / self.step(6)
-
-    def best_fixed_speed(self, rates, requests=1):
-        """Per request, against plain decoding."""
-        speeds = [(1 + rates[:n].sum()) / (self.step(n, requests) + self.drafting(requests)) for n in range(1, 8)]
-        return max(1, max(speeds) * self.step(0, requests))
-
-
-FLAT = Device(1, 0.02, 0.2)
-KNEE = Device(3, 0.35, 0.35)
-STEEP = Device(1, 1.0, 0.6)
+on_each_machine = pytest.mark.parametrize("machine", [FLAT, MIDDLING, STEEP], ids=["1.1", "2", "3.5"])
+for_each_draft = pytest.mark.parametrize("draft", [WHOLE_DRAFT, ONE_TOKEN], ids=["dspark", "small model"])
 
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    sources = [
-        ROOT / "tests/native/scheduler.cpp",
-        *(COMMON / f"dspark-{n}.cpp" for n in ("scheduler", "costs", "acceptance")),
-    ]
-    library = ctypes.CDLL(
-        compile_library(tmp_path_factory.mktemp("native") / "scheduler.so", sources, [f"-I{COMMON}", "-O1"])
-    )
-    library.create.restype = ctypes.c_void_p
-    library.step_cost.restype = ctypes.c_double
-    library.write_costs.restype = ctypes.c_char_p
-    return library
+    return load_library(tmp_path_factory.mktemp("native"))
 
 
-class Simulation:
-    def __init__(self, library, seed=0):
-        self.library, self.handle, self.rng = library, ctypes.c_void_p(library.create()), np.random.default_rng(seed)
-        self.lengths = Counter()
-
-    def run(self, device, rates, tokens, requests=1, depth=0, head="noise", spread=0, pace=lambda step: 1.0):
-        """Returns the speed against plain decoding. `head` is "noise", "true", or "none"."""
-        self.lengths.clear()
-        conditional = (rates / np.concatenate([[1], rates[:-1]])).clip(1e-6, 1 - 1e-6)
-        made = spent = 0
-        while made < tokens:
-            logits = np.log(conditional / (1 - conditional)) + self.rng.normal(0, spread, (requests, 7))
-            said = {"true": logits, "noise": self.rng.normal(1, 1, logits.shape), "none": 0 * logits}[head]
-            jitter = self.rng.lognormal(0, 0.08, 2) * pace(self.lengths.total())
-
-            length, rows = 0, self.library.plan(self.handle, requests, depth)
-            if rows:
-                confidences = np.ascontiguousarray(said[:, :rows], np.float32)
-                seconds = ctypes.c_double(device.drafting(requests) * jitter[0])
-                length = self.library.choose(self.handle, confidences.ctypes, rows, seconds)
-                spent += device.drafting(requests)
-            hits = self.rng.random((requests, length)) < 1 / (1 + np.exp(-logits[:, :length]))
-            accepted = hits.cumprod(1).sum(1).astype(np.int32)
-            seconds = ctypes.c_double(device.step(length, requests) * jitter[1])
-            self.library.finish(self.handle, length, accepted.ctypes, seconds)
-
-            self.lengths[length] += 1
-            made, spent = made + 1 + accepted.mean(), spent + device.step(length, requests)
-        return made / spent * device.step(0, requests)
+def text(rates, size, seed=0, **options):
+    return simulated_text(np.random.default_rng([seed, size]), RATES[rates], size, **options)
 
 
-@pytest.mark.parametrize("head", ["noise", "none"])
-@pytest.mark.parametrize("device", [FLAT, KNEE, STEEP])
-@pytest.mark.parametrize("rates", [VENDOR, PROSE, WEAK, USELESS])
-def test_auto_comes_close_to_the_best_fixed_length(library, device, rates, head):
-    assert Simulation(library).run(device, rates, 12000, head=head) >= 0.95 * device.best_fixed_speed(rates)
+def texts(rates, size, **options):
+    return [text(rates, size, seed, **options) for seed in SEEDS]
 
 
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize("device", [FLAT, KNEE])
-def test_a_useless_draft_costs_little_even_in_the_first_reply(library, device, seed):
-    assert Simulation(library, seed).run(device, USELESS, 256) >= 0.95
+def seconds_of(machine, draft):
+    """A small model's pass is bound by reading its weights, as a plain step is."""
+    return (replace(machine, draft_pass=0.12) if draft == ONE_TOKEN else machine).seconds()
 
 
-def test_a_good_draft_pays_in_the_first_reply(library):
-    speeds = [Simulation(library, seed).run(FLAT, VENDOR, 256) for seed in range(20)]
-    assert np.mean(speeds) >= 0.9 * FLAT.best_fixed_speed(VENDOR)
+def best_fixed_speed(library, seconds, *requests, draft=WHOLE_DRAFT):
+    return max(fixed_speeds(library, seconds, *requests, draft=draft))
 
 
-def test_a_true_confidence_head_makes_lengths_vary_and_pays(library):
-    informed, device = Simulation(library), Device(1, 0.25, 0.1)
-    speed = informed.run(device, PROSE, 12000, head="true", spread=2.5)
-    assert sum(count > 100 for count in informed.lengths.values()) >= 3
-    assert speed > 1.05 * Simulation(library).run(device, PROSE, 12000, head="none", spread=2.5)
+@for_each_draft
+@on_each_machine
+@pytest.mark.parametrize("rates", RATES)
+def test_the_worst_tenth_of_first_replies_is_close_to_the_best_fixed_length(library, machine, rates, draft):
+    ratios = against_best_fixed(library, seconds_of(machine, draft), texts(rates, 512), draft)
+    assert worst_tenth(ratios) >= 0.9
+    assert ratios.mean() >= 0.95
 
 
-def test_drafting_resumes_when_the_text_gets_easier(library):
-    simulation = Simulation(library)
-    simulation.run(FLAT, USELESS, 3000)
-    assert simulation.lengths[0] > 0.9 * simulation.lengths.total()
-    simulation.run(FLAT, VENDOR, 300)
-    assert simulation.run(FLAT, VENDOR, 3000) >= 0.9 * FLAT.best_fixed_speed(VENDOR)
+@on_each_machine
+@pytest.mark.parametrize("rates", ["greedy", "sampled", "prose"])
+@pytest.mark.parametrize(("head", "spread"), [("random", 0), ("inverted", 1.5)])
+def test_a_misleading_confidence_head_is_overruled(library, machine, rates, head, spread):
+    assert worst_tenth(against_best_fixed(library, machine.seconds(), texts(rates, 512, head=head, spread=spread))) >= 0.9
+
+
+@for_each_draft
+def test_a_true_confidence_beats_every_fixed_length(library, draft):
+    informed = texts("sampled", 512, head="true", spread=2.5)
+    assert against_best_fixed(library, seconds_of(MIDDLING, draft), informed, draft).mean() >= 1.05
+
+
+@for_each_draft
+@on_each_machine
+def test_a_useless_draft_costs_under_three_percent(library, machine, draft):
+    server = Simulation(library, draft)
+    speeds = [speed(server.reply(seconds_of(machine, draft), text("useless", 128, seed))) for seed in range(9)]
+    assert np.median(speeds) >= 0.97
+    assert speeds[0] >= 0.92
+
+
+@on_each_machine
+def test_an_unlucky_start_does_not_lose_a_good_draft(library, machine):
+    unlucky = [text("useless", 10, seed).then(text("greedy", 502, seed)) for seed in SEEDS]
+    assert worst_tenth(against_best_fixed(library, machine.seconds(), unlucky)) >= 0.85
+
+
+@for_each_draft
+@on_each_machine
+@pytest.mark.parametrize("before", ["prose", "weak", "useless"])
+def test_drafting_is_back_within_48_tokens_of_prose_turning_to_code(library, machine, before, draft):
+    seconds, delays, ratios = seconds_of(machine, draft), [], []
+    for seed in SEEDS:
+        turn, code = 400 + seed, text("greedy", 48 + 192, seed)
+        rounds = Simulation(library, draft, seed).reply(seconds, text(before, turn, seed).then(code))
+        delays.append(rounds["start"][(rounds["start"] >= turn) & (rounds["made"] >= 3)][0] - turn)
+        after = rounds[rounds["start"] >= turn + 48]
+        rest = code.after(int(after["start"][0]) - turn)
+        ratios.append(speed(after) / best_fixed_speed(library, seconds, rest, draft=draft))
+    assert np.quantile(delays, 0.9) <= 48
+    assert np.mean(ratios) >= 0.93
+
+
+@on_each_machine
+@pytest.mark.parametrize("rates", ["sampled", "weak"])
+@pytest.mark.parametrize("delays", [(3, 1.45, 1.45, 1.2), (1, 8), (1, 1, 8), (1, 1, 1, 1, 8)], ids=str)
+def test_cold_and_disturbed_steps_are_not_trusted(library, machine, rates, delays):
+    assert worst_tenth(against_best_fixed(library, machine.seconds(), texts(rates, 512), delays=delays)) >= 0.9
+
+
+def test_a_stored_cold_cost_of_the_plain_step_is_corrected(library):
+    """At 210 ms for 145, drafting seems to pay where it loses."""
+    server = Simulation(library)
+    stored = b"dspark-costs 1\n1 0 0 2 0.210\n1 0 1 90 0.197\n1 0 2 90 0.249\n1 0 -1 8 0.05\n"
+    assert library.read_costs(server.handle, stored)
+    assert speed(server.reply(0.145 * STEEP.seconds(), text("weak", 512))) * 0.145 >= 0.95
+    assert server.step_cost(1) == pytest.approx(STEEP.seconds()[1], rel=0.12)
+
+
+@on_each_machine
+@pytest.mark.parametrize("rates", ["sampled", "prose"])
+def test_a_change_of_pace_is_not_taken_for_a_change_of_cost(library, machine, rates):
+    pace = 1 + np.arange(1024)[:, None] // 150 % 2
+    assert worst_tenth(against_best_fixed(library, pace * machine.seconds(), texts(rates, 1024))) >= 0.9
+
+
+@pytest.mark.parametrize(("before", "after"), [(FLAT, STEEP), (STEEP, FLAT)], ids=["throttled", "cooled"])
+@pytest.mark.parametrize("rates", ["sampled", "prose"])
+def test_a_machine_whose_long_steps_change_is_followed(library, before, after, rates):
+    ratios = []
+    for seed in SEEDS:
+        server, later = Simulation(library, seed=seed), text(rates, 512, seed)
+        server.reply(before.seconds(), text(rates, 600, seed))
+        ratios.append(speed(server.reply(after.seconds(), later)) / best_fixed_speed(library, after.seconds(), later))
+    assert worst_tenth(ratios) >= 0.85
+    assert np.mean(ratios) >= 0.92
+
+
+@on_each_machine
+def test_a_noisy_clock(library, machine):
+    assert against_best_fixed(library, machine.seconds(), texts("sampled", 512), noise=0.3).mean() >= 0.93
 
 
 @pytest.mark.parametrize("requests", [2, 8])
-@pytest.mark.parametrize("rates", [VENDOR, WEAK])
+@pytest.mark.parametrize("rates", ["greedy", "weak"])
 def test_each_number_of_requests_has_its_own_costs(library, requests, rates):
-    simulation = Simulation(library)
-    simulation.run(KNEE, rates, 1000)
-    assert simulation.run(KNEE, rates, 2000, requests) >= 0.95 * KNEE.best_fixed_speed(rates, requests)
+    server, together = Simulation(library), texts(rates, 1000)[:requests]
+    server.reply(KNEE.seconds(), text(rates, 500))
+    seconds = KNEE.seconds(requests)
+    assert speed(server.reply(seconds, *together)) >= 0.95 * best_fixed_speed(library, seconds, *together)
 
 
 def test_each_depth_has_its_own_costs(library):
-    simulation = Simulation(library)
-    simulation.run(FLAT, VENDOR, 2000, depth=100)
-    assert simulation.run(STEEP, VENDOR, 2000, depth=5000) >= 0.95
-    assert library.step_cost(simulation.handle, 1, 100, 7) == pytest.approx(FLAT.step(7), rel=0.15)
+    server, steepest = Simulation(library), Machine(8, 0.6)
+    server.reply(FLAT.seconds(), text("greedy", 2000), depth=100)
+    assert speed(server.reply(steepest.seconds(), text("greedy", 2000), depth=5000)) >= 0.95
+    assert server.step_cost(7, depth=100) < 1.6 < 4 < server.step_cost(7, depth=5000)
 
 
-@pytest.mark.parametrize("slow_step", range(12))
-def test_one_slow_step_does_not_rule_a_length_out(library, slow_step):
-    speed = Simulation(library).run(FLAT, VENDOR, 4000, pace=lambda step: 8 if step == slow_step else 1)
-    assert speed >= 0.92 * FLAT.best_fixed_speed(VENDOR)
+@on_each_machine
+@pytest.mark.parametrize(("pair", "draft"), [("smollm2-1.7b-w4", ONE_TOKEN), ("demo", WHOLE_DRAFT)])
+def test_real_acceptance(library, machine, pair, draft):
+    """tools/record_drafts.py made the files. Each run is three replies, in an order of its own."""
+    replies = defaultdict(list)
+    for row in csv.DictReader((ROOT / f"tests/recordings/{pair}.csv").read_text().splitlines()):
+        replies[row["reply"]].append([float(row[name]) for name in ("right", "confidence", "margin")])
+    orders = (np.random.default_rng(seed).permutation(list(replies))[:3] for seed in SEEDS)
+    runs = [recorded_text([row for reply in order for row in replies[reply]]) for order in orders]
+    ratios = against_best_fixed(library, seconds_of(machine, draft), runs, draft)
+    assert worst_tenth(ratios) >= 0.9
+    assert ratios.mean() >= 0.97
 
 
-def test_a_change_of_pace_is_not_taken_for_a_change_of_cost(library):
-    speed = Simulation(library).run(KNEE, PROSE, 12000, pace=lambda step: 1 + step // 150 % 2)
-    assert speed >= 0.93 * KNEE.best_fixed_speed(PROSE)
+def edited(rng, size, words=2000):
+    """A file, and then a copy in which one token in 25 is replaced by up to three others. Words follow Zipf's law."""
+    file = rng.zipf(1.3, size) % words
+    copy = [new for old in file for new in ([old] if rng.random() > 0.04 else rng.integers(words, size=rng.integers(4)))]
+    return np.concatenate([file, copy])
+
+
+@pytest.mark.parametrize("draft", [NO_MODEL, WHOLE_DRAFT, ONE_TOKEN])
+def test_lookup_takes_over_an_edit_and_spares_the_model(library, draft):
+    tokens = edited(np.random.default_rng(0), 600)
+    rounds = Simulation(library, draft).reply(
+        seconds_of(MIDDLING, draft), text("prose", len(tokens)).spelled(tokens), prompt=600
+    )
+    assert speed(rounds) >= 2.6
+    long_matches = rounds[(rounds["made"] == 8)]
+    assert long_matches["is_lookup"].mean() > 0.9
+    assert (long_matches["passes"] == 0).mean() > 0.8
+
+
+@pytest.mark.parametrize("rates", ["greedy", "prose", "useless"])
+@on_each_machine
+def test_lookup_costs_nothing_where_matches_are_chance(library, machine, rates):
+    def mean_speed(prompt):
+        spelled = (t.spelled(np.random.default_rng(i).zipf(1.2, 612) % 5000) for i, t in enumerate(texts(rates, 612)))
+        replies = (Simulation(library).reply(machine.seconds(), t, prompt=prompt) for t in spelled)
+        return np.mean([speed(rounds) for rounds in replies])
+
+    assert mean_speed(prompt=1) >= 0.98 * mean_speed(prompt=None)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1], []),
+        ([1, 2, 3], []),
+        ([1, 1], [1] * 7),
+        ([1, 2, 3, 1], [2, 3, 1, 2, 3, 1, 2]),
+        ([5, 6, *range(10, 17), 6, *range(20, 27), 5, 6], list(range(10, 17))),  # the longest match
+        ([6, *range(10, 17), 6, *range(20, 27), 6], list(range(20, 27))),  # of equals, the latest
+        ([*range(100, 140), *[7, 139] * 16000, *range(100, 120)], list(range(120, 127))),  # 32,000 tokens back
+    ],
+    ids=lambda value: str(len(value)),
+)
+def test_what_lookup_proposes(library, tokens, expected):
+    given, found = np.array(tokens, np.int32), np.zeros(7, np.int32)
+    count = library.look_up(given.ctypes, len(given), found.ctypes)
+    assert found[:count].tolist() == expected
 
 
 def test_costs_carry_over_to_the_next_run(library):
     first, second = Simulation(library), Simulation(library)
-    first.run(KNEE, VENDOR, 3000)
+    first.reply(STEEP.seconds(), text("sampled", 3000))
     assert library.read_costs(second.handle, library.write_costs(first.handle))
-    assert library.plan(second.handle, 1, 0) > 0  # a fresh one measures a plain step first
     for length in (2, 4):
-        assert library.step_cost(second.handle, 1, 0, length) == pytest.approx(KNEE.step(length), rel=0.15)
+        assert second.step_cost(length) == pytest.approx(STEEP.seconds()[length], rel=0.15)
+
+
+def test_the_stored_seconds_are_those_of_a_fixed_length(library):
+    """tools/steps.py reads them."""
+    server = Simulation(library)
+    server.reply(0.1 * MIDDLING.seconds(), text("greedy", 200), length=7, noise=0.02, delays=[3])
+    rows = np.loadtxt(library.write_costs(server.handle).decode().splitlines()[1:])
+    assert rows[:, :3].tolist() == [[1, 0, 7], [1, 0, -1]]
+    assert rows[:, 4] == pytest.approx([0.2, 0.02], rel=0.06)
 
 
 def test_costs_of_version_1_are_read(library):
-    simulation = Simulation(library)
-    assert library.read_costs(simulation.handle, (ROOT / "tests/formats/costs-v1.txt").read_bytes())
-    assert library.step_cost(simulation.handle, 1, 0, 7) == pytest.approx(3.0)
+    server = Simulation(library)
+    assert library.read_costs(server.handle, (ROOT / "tests/formats/costs-v1.txt").read_bytes())
+    assert server.step_cost(7) == pytest.approx(3.0, rel=0.01)
 
 
 @pytest.mark.parametrize(
-    "text", ["", "dspark-costs 2\n", "@1 0 0 5", "@1 0 99 5 1", "@1 0 0 5 -1", "@1 0 0 5 nan", "@x"]
+    "stored", ["", "dspark-costs 2\n", "@1 0 0 5", "@1 0 99 5 1", "@1 0 0 5 -1", "@1 0 0 5 nan", "@-6 0 0 5 1", "@x"]
 )
-def test_damaged_costs_are_refused(library, text):
-    assert not library.read_costs(Simulation(library).handle, text.replace("@", "dspark-costs 1\n").encode())
+def test_damaged_costs_are_refused(library, stored):
+    server = Simulation(library)
+    assert not library.read_costs(server.handle, stored.replace("@", "dspark-costs 1\n").encode())
