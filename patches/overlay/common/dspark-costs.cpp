@@ -19,9 +19,10 @@ constexpr double CHEAPEST_TOKEN  = 0.005;
 constexpr double UNKNOWN_PACE    = 100.0;
 constexpr double CHANGED_PACE    = 0.25;
 constexpr double PACE_DRIFT      = 0.0004;  // per step
-constexpr double STEEPNESS       = 0.25;    // of the whole curve, relative to the first guess
+constexpr double STEEPNESS       = 0.5;     // of the whole curve, relative to the first guess
+constexpr double BEND            = 0.04;    // of its start, which is steep where arithmetic binds even one token
 constexpr double KNEE            = 0.002;   // of each length, and all after it
-constexpr double ODD_LENGTH      = 0.001;   // of each length alone
+constexpr double ODD_LENGTH      = 0.003;   // of each length alone
 constexpr double UNKNOWN_PASS    = 1.0;
 constexpr double FIRST_NOISE     = 0.005;
 constexpr double LEAST_NOISE     = 0.001;
@@ -31,7 +32,9 @@ constexpr double SHAPE_DRIFT   = 0.003;  // the share of the first uncertainty t
 constexpr double CHANGED_SHAPE = 0.5;    // and when the speed jumps
 constexpr double NOISE_RATE    = 0.05;
 constexpr double OUTLIER       = 3.0;    // standard deviations
+constexpr double MOST_SLOWING  = 0.7;    // of log time, that one sample can show
 constexpr int    MAX_SAMPLES   = 1000;
+constexpr int    FEW_SAMPLES   = 3;
 
 }  // namespace
 
@@ -39,9 +42,13 @@ dspark_costs::table::table(int n_requests) : covariance(), shape(), noise(FIRST_
     for (int length = 0; length < PASS; ++length) {
         log_time[length] = std::log1p(n_requests * length / (TOKENS_PER_STEP - 1 + n_requests));
     }
+    const auto bend = [](int length) {
+        return length / (length + 1.0);
+    };
     for (int a = 0; a < PASS; ++a) {
         for (int b = 0; b < PASS; ++b) {
-            shape[a][b] = STEEPNESS * log_time[a] * log_time[b] + KNEE * std::min(a, b) + ODD_LENGTH * (a == b);
+            shape[a][b] = STEEPNESS * log_time[a] * log_time[b] + BEND * bend(a) * bend(b) + KNEE * std::min(a, b) +
+                          ODD_LENGTH * (a == b);
         }
     }
     log_time[PASS]    = std::log(FIRST_PASS);
@@ -88,7 +95,7 @@ void dspark_costs::table::record(int index, double seconds) {
         if (std::fabs(surprise) > possible) {
             loosen(CHANGED_PACE, CHANGED_SHAPE);
         }
-        correct(index, surprise, noise);
+        correct(index, std::min(surprise, MOST_SLOWING), noise);
     }
 
     if (index != PASS && is_warm[index]) {
@@ -157,6 +164,11 @@ dspark_prices dspark_costs::prices(dspark_load load, double optimism) const {
     }
     prices.pass = std::exp(t.log_time[PASS] - t.log_time[0]);
     return prices;
+}
+
+bool dspark_costs::knows_plain_step(dspark_load load) const {
+    const auto found = tables.find(key_of(load));
+    return found != tables.end() && found->second.n_samples[0] >= FEW_SAMPLES;
 }
 
 void dspark_costs::write(std::ostream & out) const {

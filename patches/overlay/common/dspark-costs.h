@@ -32,6 +32,8 @@ class dspark_costs {
     // Each step's time is lowered by `optimism` standard deviations, so that a length is tried if it might pay.
     dspark_prices prices(dspark_load load, double optimism) const;
 
+    bool knows_plain_step(dspark_load load) const;
+
     void write(std::ostream & out) const;
 
     // Keeps nothing, and returns false, if the text is damaged or of another version.

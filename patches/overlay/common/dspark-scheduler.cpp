@@ -5,7 +5,11 @@
 
 namespace {
 
-constexpr double OPTIMISM       = 0.5;    // standard deviations off each cost
+constexpr double OPTIMISM       = 0.15;   // standard deviations off each cost
+constexpr double BOLDER         = 0.7;    // more of them in every 2nd round, again in every 4th, and so on
+constexpr size_t BOLDEST        = 64;     // rounds
+constexpr double SURE_GAIN      = 2.0;    // a speed that no error in the plain step's cost could explain
+constexpr size_t PLAIN_PERIOD   = 8;      // rounds between plain steps, until their cost is known
 constexpr double JUMP_PER_TOKEN = 0.004;  // the chance that the text changes in kind
 constexpr double JUMP_PER_REPLY = 0.15;
 constexpr double PROBE_SHARE    = 0.01;   // of the time, that probes may waste while drafting does not pay
@@ -13,6 +17,15 @@ constexpr int    MAX_REST       = 18;     // tokens; two probes and their scores
 constexpr double GOOD_MATCH     = 1.0;    // tokens gained by lookup, above which a probe waits
 constexpr size_t RECENT_DRAFTS  = 8;
 constexpr size_t RECENT_TOKENS  = 24;
+
+// A wrong cost is corrected only if its length is run, so a few rounds try what is unlikely to be best.
+double optimism_in(unsigned round) {
+    double optimism = OPTIMISM;
+    for (unsigned period = 2; period <= BOLDEST && round % period == 0; period *= 2) {
+        optimism += BOLDER;
+    }
+    return optimism;
+}
 
 // Two sources seldom make the same mistake.
 void note_agreement(dspark_offer & offer) {
@@ -160,7 +173,7 @@ void dspark_scheduler::open(dspark_load now, const dspark_offers & offers) {
         sequences.try_emplace(offer.seq);
     }
     load         = now;
-    prices       = costs.prices(load, OPTIMISM);
+    prices       = costs.prices(load, optimism_in(++n_rounds));
     speed        = 1.0;
     fresh_drafts = imagine_drafts(offers);
 
@@ -170,6 +183,7 @@ void dspark_scheduler::open(dspark_load now, const dspark_offers & offers) {
         const outcome mean = outlook(fresh_drafts, curves(offers.size()), 0);
         speed              = std::max(1.0, mean.tokens / mean.time);
     }
+    is_plain_due = n_rounds % PLAIN_PERIOD == PLAIN_PERIOD - 1 && speed < SURE_GAIN && !costs.knows_plain_step(load);
 }
 
 // A probe is a draft that is made to be scored. Each token that it gets right halves the rest after it.
@@ -186,7 +200,7 @@ bool dspark_scheduler::is_probe_due(const dspark_offers & offers) const {
 
 bool dspark_scheduler::wants_pass(dspark_offers & offers, int n_passes_done) {
     const int most_passes = pass == dspark_pass::ONE_TOKEN ? max_length : pass == dspark_pass::WHOLE_DRAFT;
-    if (n_passes_done >= most_passes || max_length == 0) {
+    if (n_passes_done >= most_passes || max_length == 0 || is_plain_due) {
         return false;
     }
     std::for_each(offers.begin(), offers.end(), note_agreement);
@@ -207,7 +221,7 @@ int dspark_scheduler::choose(dspark_offers & offers) {
     std::for_each(offers.begin(), offers.end(), note_agreement);
     const curves model  = expected(offers, DSPARK_MODEL);
     const curves lookup = expected(offers, DSPARK_LOOKUP);
-    const int    length = best_round(model, max_length, lookup).length;
+    const int    length = is_plain_due ? 0 : best_round(model, max_length, lookup).length;
 
     for (size_t i = 0; i < offers.size(); ++i) {
         dspark_offer & offer = offers[i];

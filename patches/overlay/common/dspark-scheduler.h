@@ -83,14 +83,16 @@ class dspark_scheduler {
 
     int         max_length;
     dspark_pass pass;
+    unsigned    n_rounds = 0;
 
     std::map<int, sequence>                  sequences;
     dspark_calibration                       calibrations[DSPARK_N_ORIGINS][2];  // greedy, sampled
     std::deque<std::vector<dspark_evidence>> recent_passes[2];
 
     // of this round
-    dspark_load         load   = { 1, 0 };
-    dspark_prices       prices = {};
-    double              speed  = 1.0;  // the tokens that later rounds would make of a plain step's time
+    dspark_load         load         = { 1, 0 };
+    dspark_prices       prices       = {};
+    bool                is_plain_due = false;
+    double              speed        = 1.0;  // the tokens that later rounds would make of a plain step's time
     std::vector<curves> fresh_drafts;
 };
