@@ -1,6 +1,7 @@
 """Simulated machines and drafts for the scheduler, which runs on a simulated clock in native/scheduler.cpp."""
 
 import ctypes
+import json
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -45,6 +46,7 @@ class Text:
 
     tokens: np.ndarray
     is_right: np.ndarray
+    mistakes: np.ndarray  # the token that is drafted where it is not right
     confidences: np.ndarray
     margins: np.ndarray
 
@@ -73,13 +75,22 @@ def simulated_text(rng, rates, size, head="none", spread=0.0):
         "random": rng.normal(rng.uniform(-3, 3), 2, (size, 1)) + rng.normal(0, 1, logits.shape),
         "inverted": -logits,
     }[head]
-    return Text(np.arange(size), ahead(rng.logistic(size=size)) < logits, confidences, rng.normal(0, 1, logits.shape))
+    is_right = ahead(rng.logistic(size=size)) < logits
+    return Text(np.arange(size), is_right, np.full(logits.shape, -1), confidences, rng.normal(0, 1, logits.shape))
 
 
-def recorded_text(rows):
-    """From rows of (right, confidence, margin), one for each token."""
-    right, confidences, margins = np.array(rows).T
-    return Text(np.arange(len(rows)), ahead(right) > 0, ahead(confidences), ahead(margins))
+def recorded_text(reply, with_prompt=False):
+    """From a line that tools/record_drafts.py wrote."""
+    tokens, drafts = np.array(reply["tokens"]), np.array(reply["drafts"]).transpose(2, 0, 1)
+    drafted, confidences, margins = (ahead(part[:, 0]) for part in drafts) if drafts.shape[2] == 1 else drafts
+    text = Text(tokens, drafted == ahead(tokens), drafted, confidences, margins)
+    if not with_prompt:
+        return text
+    return Text(np.array(reply["prompt"]), *np.zeros((4, len(reply["prompt"]), LONGEST))).then(text)
+
+
+def recordings(pair):
+    return [json.loads(line) for line in (ROOT / f"tests/recordings/{pair}.jsonl").read_text().splitlines()]
 
 
 class Scenario(ctypes.Structure):
@@ -119,7 +130,7 @@ class Simulation:
             np.ascontiguousarray(values, kind)
             for values, kind in (
                 (tokens, np.int32),
-                (np.where(by_draft("is_right"), [ahead(row) for row in tokens], -1), np.int32),
+                (np.where(by_draft("is_right"), [ahead(row) for row in tokens], by_draft("mistakes")), np.int32),
                 (by_draft("confidences"), np.float32),
                 (by_draft("margins"), np.float32),
                 (np.broadcast_to(seconds, (size, LONGEST + 2)), float),

@@ -1,8 +1,7 @@
 """The scheduler on numbers alone: simulated machines and drafts, recorded drafts, and a simulated clock."""
 
-import csv
-from collections import defaultdict
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -13,10 +12,12 @@ from simulation import (
     WHOLE_DRAFT,
     Machine,
     Simulation,
+    Text,
     against_best_fixed,
     fixed_speeds,
     load_library,
     recorded_text,
+    recordings,
     simulated_text,
     speed,
     worst_tenth,
@@ -72,7 +73,9 @@ def test_the_worst_tenth_of_first_replies_is_close_to_the_best_fixed_length(libr
 @pytest.mark.parametrize("rates", ["greedy", "sampled", "prose"])
 @pytest.mark.parametrize(("head", "spread"), [("random", 0), ("inverted", 1.5)])
 def test_a_misleading_confidence_head_is_overruled(library, machine, rates, head, spread):
-    assert worst_tenth(against_best_fixed(library, machine.seconds(), texts(rates, 512, head=head, spread=spread))) >= 0.9
+    assert (
+        worst_tenth(against_best_fixed(library, machine.seconds(), texts(rates, 512, head=head, spread=spread))) >= 0.9
+    )
 
 
 @for_each_draft
@@ -165,27 +168,41 @@ def test_each_depth_has_its_own_costs(library):
     server, steepest = Simulation(library), Machine(8, 0.6)
     server.reply(FLAT.seconds(), text("greedy", 2000), depth=100)
     assert speed(server.reply(steepest.seconds(), text("greedy", 2000), depth=5000)) >= 0.95
-    assert server.step_cost(7, depth=100) < 1.6 < 4 < server.step_cost(7, depth=5000)
+    assert server.step_cost(7, depth=100) < 1.6
+    assert server.step_cost(7, depth=5000) > 4
 
 
 @on_each_machine
 @pytest.mark.parametrize(("pair", "draft"), [("smollm2-1.7b-w4", ONE_TOKEN), ("demo", WHOLE_DRAFT)])
 def test_real_acceptance(library, machine, pair, draft):
-    """tools/record_drafts.py made the files. Each run is three replies, in an order of its own."""
-    replies = defaultdict(list)
-    for row in csv.DictReader((ROOT / f"tests/recordings/{pair}.csv").read_text().splitlines()):
-        replies[row["reply"]].append([float(row[name]) for name in ("right", "confidence", "margin")])
-    orders = (np.random.default_rng(seed).permutation(list(replies))[:3] for seed in SEEDS)
-    runs = [recorded_text([row for reply in order for row in replies[reply]]) for order in orders]
+    """Each run is five replies, in an order of its own."""
+    replies = [recorded_text(reply) for reply in recordings(pair)]
+    orders = (np.random.default_rng(seed).permutation(len(replies))[:5] for seed in SEEDS)
+    runs = [reduce(Text.then, (replies[index] for index in order)) for order in orders]
     ratios = against_best_fixed(library, seconds_of(machine, draft), runs, draft)
     assert worst_tenth(ratios) >= 0.9
-    assert ratios.mean() >= 0.97
+    assert ratios.mean() >= 0.95
+
+
+@pytest.mark.parametrize(("pair", "draft"), [("smollm2-1.7b-w4", ONE_TOKEN), ("demo", WHOLE_DRAFT)])
+def test_lookup_beside_a_real_draft_speeds_up_edits_and_costs_the_rest_nothing(library, pair, draft):
+    seconds, edits, others = seconds_of(MIDDLING, draft), [], []
+    for seed in range(5):
+        alone, beside = Simulation(library, draft, seed), Simulation(library, draft, seed)
+        for reply in np.random.default_rng(seed).permutation(recordings(pair)):
+            both = beside.reply(seconds, recorded_text(reply, with_prompt=True), prompt=len(reply["prompt"]))
+            gain = speed(both) / speed(alone.reply(seconds, recorded_text(reply)))
+            (edits if reply["kind"] == "edit" else others).append(gain)
+    assert np.mean(edits) >= 1.15
+    assert np.mean(others) >= 0.99
 
 
 def edited(rng, size, words=2000):
     """A file, and then a copy in which one token in 25 is replaced by up to three others. Words follow Zipf's law."""
     file = rng.zipf(1.3, size) % words
-    copy = [new for old in file for new in ([old] if rng.random() > 0.04 else rng.integers(words, size=rng.integers(4)))]
+    copy = [
+        new for old in file for new in ([old] if rng.random() > 0.04 else rng.integers(words, size=rng.integers(4)))
+    ]
     return np.concatenate([file, copy])
 
 

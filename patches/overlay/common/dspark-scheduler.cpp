@@ -8,12 +8,16 @@ namespace {
 constexpr double OPTIMISM       = 0.15;   // standard deviations off each cost
 constexpr double BOLDER         = 0.7;    // more of them in every 2nd round, again in every 4th, and so on
 constexpr size_t BOLDEST        = 64;     // rounds
+constexpr double BOLD_SHARE     = 0.005;  // of the time, that those rounds may be expected to waste
+constexpr double BOLD_RESERVE   = 1.0;    // plain steps, that they may waste at once
 constexpr double SURE_GAIN      = 2.0;    // a speed that no error in the plain step's cost could explain
 constexpr size_t PLAIN_PERIOD   = 8;      // rounds between plain steps, until their cost is known
 constexpr double JUMP_PER_TOKEN = 0.004;  // the chance that the text changes in kind
 constexpr double JUMP_PER_REPLY = 0.15;
 constexpr double PROBE_SHARE    = 0.01;   // of the time, that probes may waste while drafting does not pay
 constexpr int    MAX_REST       = 18;     // tokens; two probes and their scores then fit in 48
+constexpr double GOOD_CHANCE    = 0.88;   // of each token of a good draft
+constexpr double CLEAR_GAIN     = 1.1;
 constexpr double GOOD_MATCH     = 1.0;    // tokens gained by lookup, above which a probe waits
 constexpr size_t RECENT_DRAFTS  = 8;
 constexpr size_t RECENT_TOKENS  = 24;
@@ -45,7 +49,8 @@ void note_agreement(dspark_offer & offer) {
 
 dspark_scheduler::dspark_scheduler(int max_length, dspark_pass pass) :
     max_length(std::min(max_length, DSPARK_MAX_LENGTH)),
-    pass(pass) {}
+    pass(pass),
+    allowance(BOLD_RESERVE) {}
 
 void dspark_scheduler::begin(int seq) {
     for (track & t : sequences[seq].tracks) {
@@ -56,7 +61,7 @@ void dspark_scheduler::begin(int seq) {
 
 void dspark_scheduler::score(int seq, int32_t token) {
     sequence & s = sequences[seq];
-    s.n_rested   = std::min(s.n_rested + 1, MAX_REST);
+    s.n_rested++;
     for (int origin = 0; origin < DSPARK_N_ORIGINS; ++origin) {
         track & t = s.tracks[origin];
         t.ease.blur(JUMP_PER_TOKEN);
@@ -168,32 +173,61 @@ dspark_scheduler::outcome dspark_scheduler::outlook(const std::vector<curves> & 
     return mean;
 }
 
+// The best lengths depend on the speed, and the speed on them (Dinkelbach's method). Lookup is left out, as time that
+// is saved now cannot be spent on more matches.
+void dspark_scheduler::set_prices(double optimism, size_t n_offers) {
+    prices = costs.prices(load, optimism);
+    speed  = 1.0;
+    for (int i = 0; i < 3 && !fresh_drafts.empty(); ++i) {
+        const outcome mean = outlook(fresh_drafts, curves(n_offers), 0);
+        speed              = std::max(1.0, mean.tokens / mean.time);
+    }
+}
+
 void dspark_scheduler::open(dspark_load now, const dspark_offers & offers) {
     for (const dspark_offer & offer : offers) {
         sequences.try_emplace(offer.seq);
     }
     load         = now;
-    prices       = costs.prices(load, optimism_in(++n_rounds));
-    speed        = 1.0;
     fresh_drafts = imagine_drafts(offers);
-
-    // The best lengths depend on the speed, and the speed on them (Dinkelbach's method). Lookup is left out, as time
-    // that is saved now cannot be spent on more matches.
-    for (int i = 0; i < 3 && !fresh_drafts.empty(); ++i) {
-        const outcome mean = outlook(fresh_drafts, curves(offers.size()), 0);
-        speed              = std::max(1.0, mean.tokens / mean.time);
-    }
+    n_rounds++;
+    set_prices(allowance > 0.0 ? optimism_in(n_rounds) : OPTIMISM, offers.size());
     is_plain_due = n_rounds % PLAIN_PERIOD == PLAIN_PERIOD - 1 && speed < SURE_GAIN && !costs.knows_plain_step(load);
 }
 
-// A probe is a draft that is made to be scored. Each token that it gets right halves the rest after it.
+// Takes what a bold round is expected to waste out of the allowance.
+void dspark_scheduler::settle(outcome round, const curves & model, const curves & lookup) {
+    if (allowance > 0.0 && optimism_in(n_rounds) > OPTIMISM) {
+        set_prices(OPTIMISM, model.size());
+        round.time = prices.step[round.length];
+        allowance -= (worth(best_round(model, max_length, lookup)) - worth(round)) / speed;
+    }
+    allowance = std::min(allowance + BOLD_SHARE * round.time, BOLD_RESERVE);
+}
+
+bool dspark_scheduler::would_a_good_draft_pay() const {
+    double tokens = 1.0;
+    for (int length = 1; length <= max_length; ++length) {
+        tokens += std::pow(GOOD_CHANCE, length);
+        if (tokens > CLEAR_GAIN * (prices.step[length] + prices.pass * (pass == dspark_pass::ONE_TOKEN ? length : 1))) {
+            return true;
+        }
+    }
+    return false;
+}
+
+// A probe is a draft that is made to be scored. Each token that it gets right halves the rest after it, unless it is
+// the machine that keeps drafting from paying.
 bool dspark_scheduler::is_probe_due(const dspark_offers & offers) const {
-    const double rest    = std::min<double>(MAX_REST, prices.pass / PROBE_SHARE);
-    size_t       n_ready = 0;
+    const double thrifty    = prices.pass / PROBE_SHARE;
+    const double eager      = std::min<double>(MAX_REST, thrifty);
+    const bool   is_hopeful = would_a_good_draft_pay();
+    size_t       n_ready    = 0;
     for (const dspark_offer & offer : offers) {
-        const sequence & s = sequences.at(offer.seq);
-        const track &    t = s.tracks[DSPARK_MODEL];
-        n_ready += !t.is_open && (s.n_rested >= rest / (1 << t.n_right) || t.n_right == t.latest.tokens.size());
+        const sequence & s    = sequences.at(offer.seq);
+        const track &    t    = s.tracks[DSPARK_MODEL];
+        const double     rest = t.n_right == t.latest.tokens.size() ? 0.0 : eager / (1 << t.n_right);
+        n_ready += !t.is_open && s.n_rested >= (is_hopeful ? rest : thrifty);
     }
     return 2 * n_ready > offers.size();
 }
@@ -219,9 +253,11 @@ bool dspark_scheduler::wants_pass(dspark_offers & offers, int n_passes_done) {
 
 int dspark_scheduler::choose(dspark_offers & offers) {
     std::for_each(offers.begin(), offers.end(), note_agreement);
-    const curves model  = expected(offers, DSPARK_MODEL);
-    const curves lookup = expected(offers, DSPARK_LOOKUP);
-    const int    length = is_plain_due ? 0 : best_round(model, max_length, lookup).length;
+    const curves  model  = expected(offers, DSPARK_MODEL);
+    const curves  lookup = expected(offers, DSPARK_LOOKUP);
+    const outcome round  = is_plain_due ? outcome() : best_round(model, max_length, lookup);
+    const int     length = round.length;
+    settle(round, model, lookup);
 
     for (size_t i = 0; i < offers.size(); ++i) {
         dspark_offer & offer = offers[i];

@@ -58,8 +58,8 @@ class dspark_scheduler {
     };
 
     struct sequence {
-        track tracks[DSPARK_N_ORIGINS];
-        int   n_rested = 0;  // tokens since the model last ran
+        track   tracks[DSPARK_N_ORIGINS];
+        int64_t n_rested = 0;  // tokens since the model last ran
     };
 
     // Tokens are per request, and time is in plain steps.
@@ -79,11 +79,16 @@ class dspark_scheduler {
 
     outcome best_round(const curves & model, int n_drafted, const curves & lookup) const;
     outcome outlook(const std::vector<curves> & drafts, const curves & lookup, int n_passes_done) const;
+    bool    would_a_good_draft_pay() const;
     bool    is_probe_due(const dspark_offers & offers) const;
+
+    void set_prices(double optimism, size_t n_offers);
+    void settle(outcome round, const curves & model, const curves & lookup);
 
     int         max_length;
     dspark_pass pass;
     unsigned    n_rounds = 0;
+    double      allowance;  // the time that may still be spent on trying unlikely lengths
 
     std::map<int, sequence>                  sequences;
     dspark_calibration                       calibrations[DSPARK_N_ORIGINS][2];  // greedy, sampled
