@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import tiny
 from api_calls import Apis
 from scripted import minicpm5_2b_template, write_scripted
 
@@ -14,6 +15,15 @@ def scripted(upstream, tmp_path_factory):
     ids = write_scripted(folder, template)
     convert(folder, folder / "model.gguf", "q8_0")
     return SimpleNamespace(model=folder / "model.gguf", ids=ids, template=template)
+
+
+@pytest.fixture(scope="session")
+def ordinary(small, tmp_path_factory):
+    """The small target, drafted by an ordinary model of one layer. Read only."""
+    folder = tmp_path_factory.mktemp("ordinary")
+    tiny.write_target(folder, num_hidden_layers=1)
+    convert(folder, folder / "draft.gguf", "q8_0")
+    return SimpleNamespace(target=small.target, draft=folder / "draft.gguf")
 
 
 @pytest.fixture(scope="module")

@@ -21,10 +21,10 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="module", params=["demo", "small"])
-def servers(request, serve, demo, small):
+@pytest.fixture(scope="module", params=["demo", "small", "ordinary"])
+def servers(request, serve):
     """One without a draft, then one per length. Their threads differ too."""
-    pair = {"demo": demo, "small": small}[request.param]
+    pair = request.getfixturevalue(request.param)
     with ExitStack() as stack:
         plain = stack.enter_context(serve(pair.target, threads=1, context=512))
         drafting = (serve(pair.target, pair.draft, draft_length=n, parallel=2, context=512) for n in LENGTHS)

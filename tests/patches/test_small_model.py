@@ -1,0 +1,49 @@
+"""An ordinary small model as the draft. test_same_answer.py shows that it changes no answer."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tiny
+from draft_log import NO_DRAFT, PROMPT
+
+from dspark.convert.conversion import convert
+
+
+def accepted_share(reply):
+    return reply["timings"]["draft_n_accepted"] / reply["timings"]["draft_n"]
+
+
+@pytest.fixture(scope="module")
+def by_itself(serve, small):
+    """A model that drafts for itself is always right, unless its cache or its noise is wrong."""
+    with serve(small.target, small.target, draft_length="3", parallel=3, threads=1) as server:
+        yield server
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_the_draft_has_the_targets_text_and_noise(by_itself, temperature):
+    for prompt in (PROMPT, PROMPT[:50] + PROMPT[60:], [0, 9], PROMPT):
+        assert accepted_share(by_itself.complete(prompt, 60, temperature=temperature, ignore_eos=True)) > 0.97
+
+
+def test_the_draft_catches_up_on_what_was_written_without_it(by_itself):
+    written = by_itself.complete(PROMPT, 80, temperature=1, ignore_eos=True, id_slot=0, **NO_DRAFT)["tokens"]
+    reply = by_itself.complete(PROMPT + written, 40, temperature=1, ignore_eos=True, id_slot=0)
+    assert reply["timings"]["cache_n"] > len(PROMPT)
+    assert accepted_share(reply) > 0.97
+
+
+def test_requests_at_once_each_have_their_own_draft(by_itself):
+    def ask(seed):
+        return by_itself.complete(PROMPT[seed:], 100, temperature=1, seed=seed, ignore_eos=True)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert min(map(accepted_share, pool.map(ask, range(6)))) > 0.9
+
+
+def test_the_engine_alone_names_both_models_of_a_mismatch_and_goes_on(serve, small, tmp_path):
+    tiny.write_target(tmp_path / "foreign", vocab_size=tiny.VOCAB + 256)
+    convert(tmp_path / "foreign", tmp_path / "foreign.gguf", "q8_0")
+    with serve(small.target, tmp_path / "foreign.gguf") as server:
+        assert server.complete(PROMPT, 8, ignore_eos=True)["timings"]["predicted_n"] == 8
+        assert "the draft 'foreign' has another vocabulary than the target 'awq'" in server.log
