@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 import tiny
 from api_calls import Apis
+from engine_text import text_library  # noqa: F401
 from scripted import minicpm5_2b_template, write_scripted
 
 from dspark.convert.conversion import convert

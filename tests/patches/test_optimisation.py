@@ -26,9 +26,10 @@ HOT_FILES = {
         "common/dspark-chain.cpp",
     ],
     "-O2": [
+        "src/dspark-automaton.cpp",
+        "src/dspark-grammar.cpp",
         "src/llama-batch.cpp",
         "src/llama-context.cpp",
-        "src/llama-grammar.cpp",
         "src/llama-graph.cpp",
         "src/llama-kv-cache.cpp",
         "src/llama-vocab.cpp",

@@ -1,5 +1,9 @@
 #include "dspark-minicpm5.h"
 
+#include "dspark-pattern.h"
+
+#include <optional>
+
 namespace {
 
 using builder = common_chat_peg_builder;
@@ -67,6 +71,35 @@ bool is_closed(const json & function) {
     return parameters.contains("additionalProperties") && parameters.at("additionalProperties") == false;
 }
 
+// The text that a string's pattern allows, alone or in a union. Nothing without a pattern.
+std::optional<common_peg_parser> patterned_text(builder & p, const schema & parameter, const common_peg_parser & any_text, int depth = 0) {
+    if (parameter.kind() == schema::KIND_REF && depth < 8) {
+        return patterned_text(p, *parameter.as<common_chat_schema_ref>().target, any_text, depth + 1);
+    }
+    if (parameter.kind() == schema::KIND_ANY_OF) {
+        std::vector<common_peg_parser> choices;
+        bool                           has_pattern = false;
+        for (const auto & child : parameter.as<common_chat_schema_any_of>().children) {
+            const auto text = patterned_text(p, *child, any_text, depth);
+            has_pattern |= text.has_value();
+            choices.push_back(text ? *text : child->kind() == schema::KIND_NULL ? p.literal("null</param>") : any_text);
+        }
+        return has_pattern ? std::optional(p.choice(choices)) : std::nullopt;
+    }
+    if (parameter.kind() != schema::KIND_STRING || parameter.as<common_chat_schema_string>().pattern.empty()) {
+        return {};
+    }
+    const auto & given = parameter.as<common_chat_schema_string>();
+    auto         bare  = std::make_unique<dspark_bare_string>();
+    bare->pattern      = given.pattern;
+    bare->min_length   = given.min_length;
+    bare->max_length   = given.max_length;
+    bare->guard        = R"(^(?!<!\[)(?![^]*</p))";  // neither CDATA nor the closing tag
+    auto document      = std::make_shared<common_chat_schema_document>();
+    document->root     = std::move(bare);
+    return p.schema(p.eps(), "text", document, *document->root) + p.literal("</param>");
+}
+
 }  // namespace
 
 common_peg_parser dspark_minicpm5_arguments(builder &                              p,
@@ -93,6 +126,9 @@ common_peg_parser dspark_minicpm5_text(builder &                 p,
                                        const json &              function,
                                        const schema &            parameter,
                                        const common_peg_parser & any_text) {
+    if (const auto text = patterned_text(p, parameter, any_text)) {
+        return *text;
+    }
     if (!is_closed(function) || parameter.kind() != schema::KIND_ENUM) {
         return any_text;
     }

@@ -1,0 +1,213 @@
+#include "dspark-pattern.h"
+
+#include "common.h"
+#include "dspark-matcher.h"
+#include "unicode.h"
+
+#include <algorithm>
+
+namespace {
+
+using char_ranges = dspark_regex::ranges;
+
+bool has_assertion(const dspark_regex & pattern) {
+    return pattern.kind >= dspark_regex::START ||
+           std::any_of(pattern.children.begin(), pattern.children.end(), has_assertion);
+}
+
+bool is_one_character(const dspark_regex & pattern) {
+    return pattern.kind == dspark_regex::CHARACTERS ||
+           (pattern.kind != dspark_regex::REPEAT && pattern.children.size() == 1 &&
+            is_one_character(pattern.children[0]));
+}
+
+// The characters as alternatives of a rule.
+std::string spelling(const char_ranges & set, bool is_json) {
+    std::vector<std::string> alternatives;
+    std::string              plain;
+    for (auto [first, last] : set) {
+        for (; is_json && first < 0x20 && first <= last; first++) {
+            const size_t index = std::string_view("\b\t\n\f\r").find(char(first));
+            alternatives.push_back(index == std::string_view::npos ? string_format(R"("\\u%04x")", first) :
+                                                                     string_format(R"("\\%c")", "btnfr"[index]));
+        }
+        const auto add_up_to = [&plain](uint32_t from, uint32_t to) {
+            plain += from > to ? "" : string_format(R"(\U%08x-\U%08x)", from, to);
+        };
+        for (const uint32_t escaped : { '"', '\\' }) {
+            if (is_json && first <= escaped && escaped <= last) {
+                alternatives.push_back(string_format(R"("\\\%c")", escaped));
+                add_up_to(first, escaped - 1);
+                first = escaped + 1;
+            }
+        }
+        add_up_to(first, last);
+    }
+    if (!plain.empty()) {
+        alternatives.push_back("[" + plain + "]");
+    }
+    return string_join(alternatives, " | ");
+}
+
+// Every state that a string of an allowed length can reach. The first is the start.
+class pattern_graph {
+  public:
+    pattern_graph(const std::vector<dspark_regex> & patterns,
+                  const common_chat_schema_string & string,
+                  dspark_budget &                   budget) :
+        matcher(patterns, budget),
+        budget(budget) {
+        std::map<place, size_t> ids;
+        const auto              id_of = [&](const place & where) {
+            const auto [found, is_new] = ids.try_emplace(where, vertices.size());
+            if (is_new) {
+                budget.spend(60);
+                vertices.push_back({ where });
+            }
+            return found->second;
+        };
+        id_of({ matcher.start, dspark_matcher::EDGE, 0 });
+        for (size_t id = 0; id < vertices.size(); id++) {
+            const auto [state, before, length] = vertices[id].where;
+            const int counted    = string.max_length < 0 ? std::min(length + 1, string.min_length) : length + 1;
+            vertices[id].can_end = length >= string.min_length && matcher.can_end(state, before);
+            for (uint32_t letter = 0; letter < matcher.letters.size() && length != string.max_length; letter++) {
+                if (const auto next = matcher.after(state, before, letter); next != dspark_matcher::FAILED) {
+                    const size_t target = id_of({ next, matcher.kind_of(letter), counted });
+                    vertices[id].letters_to[target].push_back(letter);
+                }
+            }
+        }
+        find_live_vertices();
+    }
+
+    bool is_empty() const { return !vertices[0].is_live; }
+
+    std::string grammar(const std::string & prefix, bool is_json) {
+        const std::string quote = is_json ? R"("\"" )" : "";
+
+        std::map<std::vector<uint32_t>, size_t> sets;
+        std::string                             text = quote + prefix + "0";
+        for (size_t id = 0; id < vertices.size(); id++) {
+            if (!vertices[id].is_live) {
+                continue;
+            }
+            std::vector<std::string> alternatives(vertices[id].can_end, quote);
+            for (const auto & [target, letters] : vertices[id].letters_to) {
+                if (vertices[target].is_live) {
+                    const size_t set = sets.try_emplace(letters, sets.size()).first->second;
+                    alternatives.push_back(prefix + "c" + std::to_string(set) + " " + prefix + std::to_string(target));
+                }
+            }
+            // An empty body would take in the next line.
+            text += "\n" + prefix + std::to_string(id) + " ::= \"\" " + string_join(alternatives, " | ");
+        }
+        for (const auto & [letters, set] : sets) {
+            char_ranges characters;
+            for (const uint32_t letter : letters) {
+                budget.spend(matcher.letters[letter].size() * 4);
+                characters.insert(characters.end(), matcher.letters[letter].begin(), matcher.letters[letter].end());
+            }
+            text += "\n" + prefix + "c" + std::to_string(set) + " ::= " +
+                    spelling(dspark_regex::joined(characters), is_json);
+        }
+        return text;
+    }
+
+  private:
+    using place = std::tuple<dspark_matcher::state_id, dspark_matcher::neighbour, int>;  // and the length so far
+
+    struct vertex {
+        place                                   where;
+        std::map<size_t, std::vector<uint32_t>> letters_to = {};
+        bool                                    can_end = false, is_live = false;
+    };
+
+    // From any other, the model could never finish the string.
+    void find_live_vertices() {
+        std::vector<std::vector<size_t>> sources(vertices.size());
+        std::vector<size_t>              pending;
+        for (size_t id = 0; id < vertices.size(); id++) {
+            budget.spend(10 * vertices[id].letters_to.size());
+            for (const auto & step : vertices[id].letters_to) {
+                sources[step.first].push_back(id);
+            }
+            if (vertices[id].can_end) {
+                pending.push_back(id);
+            }
+        }
+        while (!pending.empty()) {
+            const size_t id = pending.back();
+            pending.pop_back();
+            if (!vertices[id].is_live) {
+                vertices[id].is_live = true;
+                pending.insert(pending.end(), sources[id].begin(), sources[id].end());
+            }
+        }
+    }
+
+    dspark_matcher      matcher;
+    dspark_budget &     budget;
+    std::vector<vertex> vertices;
+};
+
+[[noreturn]] void refuse_pattern(const std::string & pattern, const char * cause) {
+    size_t length = std::min<size_t>(pattern.size(), 200);
+    while ((pattern[length] & 0xc0) == 0x80) {
+        length--;
+    }
+    throw std::invalid_argument("The pattern " + pattern.substr(0, length) + (length < pattern.size() ? "..." : "") +
+                                " cannot be obeyed: " + cause + ". Simplify it or its lengths, or leave it out.");
+}
+
+}  // namespace
+
+std::string dspark_patterns::grammar(const common_chat_schema_string & string) try {
+    const auto * bare = dynamic_cast<const dspark_bare_string *>(&string);
+    const auto   key  = string_format("%d %d %d ", string.min_length, string.max_length, !bare) + string.pattern;
+    if (const auto known = bodies.find(key); known != bodies.end()) {
+        return known->second;
+    }
+    const dspark_regex given = dspark_regex::parse(string.pattern, budget);
+
+    // Whoever writes \d{4} means four digits, and a model that may put anything around them does. \S or @ means more.
+    std::vector<dspark_regex> readings = { given };
+    if (!has_assertion(given) && !is_one_character(given)) {
+        readings.insert(readings.begin(), { dspark_regex::SEQUENCE, { { dspark_regex::START }, given, { dspark_regex::END } } });
+    }
+    for (const dspark_regex & reading : readings) {
+        std::vector<dspark_regex> patterns = { reading };
+        if (bare) {
+            patterns.push_back(dspark_regex::parse(bare->guard, budget));
+        }
+        if (pattern_graph graph(patterns, string, budget); !graph.is_empty()) {
+            // A prefix that no rule named after a property has by chance.
+            const std::string text = graph.grammar("---" + std::to_string(bodies.size()) + "-", !bare);
+            bodies[key]            = text.substr(0, text.find('\n'));
+            return text;
+        }
+    }
+    throw std::invalid_argument("no string of an allowed length matches it");
+} catch (const std::invalid_argument & cause) {
+    refuse_pattern(string.pattern, cause.what());
+}
+
+std::vector<bool> dspark_patterns::matches(const std::string & pattern, const std::vector<std::string> & texts) try {
+    dspark_matcher    matcher({ dspark_regex::parse(pattern, budget) }, budget);
+    std::vector<bool> results;
+    for (const std::string & text : texts) {
+        auto state  = matcher.start;
+        auto before = dspark_matcher::EDGE;
+        for (size_t at = 0; at < text.size();) {
+            const utf8_parse_result parsed = common_parse_utf8_codepoint(text, at);
+            const uint32_t          letter = matcher.letter_of(parsed.codepoint);
+            at += std::max<size_t>(parsed.bytes_consumed, 1);
+            state  = matcher.after(state, before, letter);
+            before = matcher.kind_of(letter);
+        }
+        results.push_back(matcher.can_end(state, before));
+    }
+    return results;
+} catch (const std::invalid_argument & cause) {
+    refuse_pattern(pattern, cause.what());
+}
