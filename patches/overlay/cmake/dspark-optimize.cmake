@@ -30,6 +30,7 @@ dspark_group(llama        step     -O2 "llama-(batch|context|graph|kv-cache)")
 dspark_group(llama        sampler  -O3 "llama-sampler")
 dspark_group(llama        sketch   -O3 "dspark-(shortlist|sketch)")
 dspark_group(llama        vocab    -O2 "llama-vocab")
+dspark_group(llama        words    -O2 "dspark-(split|tokenize)")
 dspark_group(llama        grammar  -O2 "dspark-(automaton|gbnf|grammar)")
 dspark_group(llama-common sampling -O3 "sampling|reasoning-budget|ngram-map|dspark-(sampling|chain)")
 
