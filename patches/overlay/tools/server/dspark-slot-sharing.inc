@@ -40,17 +40,43 @@ bool free_cells(int n_cells) {
     return true;
 }
 
-// A prompt that could never fit goes ahead, to be refused at once.
-bool must_wait(const server_slot & chosen, const server_task & task) const {
-    const bool is_any_parked = std::any_of(slots.begin(), slots.end(), [](const auto & slot) { return slot.is_parked(); });
-    return task.need_sampling() && task.n_tokens() < chosen.n_ctx && (is_any_parked || !has_room(task.n_tokens()));
+// One that waits for a certain busy slot holds up nobody else.
+bool is_in_line(const server_task & task) const {
+    const bool is_slot_action = task.type == SERVER_TASK_TYPE_SLOT_SAVE || task.type == SERVER_TASK_TYPE_SLOT_RESTORE ||
+                                task.type == SERVER_TASK_TYPE_SLOT_ERASE;
+    const int  wanted         = is_slot_action ? task.slot_action.id_slot : task.id_slot;
+    return wanted == -1 || !slots[wanted % slots.size()].is_processing();
 }
 
-// A release wakes one task, but may have made room for several.
+// A prompt that could never fit goes ahead, to be refused at once.
+bool lacks_room(const server_task & task) const {
+    const bool is_any_parked = std::any_of(slots.begin(), slots.end(), [](const auto & slot) { return slot.is_parked(); });
+    return task.need_sampling() && task.n_tokens() < slots[0].n_ctx && (is_any_parked || !has_room(task.n_tokens()));
+}
+
+// If small requests could pass, they would keep a large one waiting for ever.
+bool must_wait(const server_task & task) {
+    const auto in_line = [&](const server_task & other) { return is_in_line(other); };
+    return lacks_room(task) || (task.n_tokens() < slots[0].n_ctx && queue_tasks.has_older_deferred(task, in_line));
+}
+
+// Before each step, and after each start, since there may be room for several.
 void wake_next_task() {
-    if (std::any_of(slots.begin(), slots.end(), [](const auto & slot) { return !slot.is_processing(); })) {
-        queue_tasks.pop_deferred_task(-1);
+    const size_t n_free = std::count_if(slots.begin(), slots.end(), [](const auto & slot) { return !slot.is_processing(); });
+    queue_tasks.wake_deferred([&](const server_task & task) { return is_in_line(task); },
+                              [&](const server_task & task) { return task.child_tasks.size() < n_free && !lacks_room(task); });
+}
+
+// The order in which prompts are read. By number, the last slot's would wait while the first get new ones.
+std::vector<server_slot *> slots_by_arrival() {
+    std::vector<server_slot *> running;
+    for (server_slot & slot : slots) {
+        if (slot.is_processing()) {
+            running.push_back(&slot);
+        }
     }
+    std::sort(running.begin(), running.end(), [](const auto * a, const auto * b) { return a->task->id < b->task->id; });
+    return running;
 }
 
 static std::vector<uint8_t> state_of(llama_context * ctx, llama_seq_id seq) {
