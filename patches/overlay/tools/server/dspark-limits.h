@@ -1,0 +1,7 @@
+// Bounds on a completion's settings, as docs/limits.md states them.
+#pragma once
+
+#include "server-task.h"
+
+// Throws std::invalid_argument with the cause. Each of a request's prompts gets a copy of the settings.
+void dspark_check_limits(task_params & params, const json & request, size_t n_prompts, int n_ctx);
