@@ -72,7 +72,10 @@ def _app(first_argument: str | None) -> typer.Typer:
     for name in [first_argument] if first_argument and is_known else [*COMMANDS, *ALIASES]:
         module, function = COMMANDS[ALIASES.get(name, name)].split(":")
         command = getattr(importlib.import_module(f"dspark.cli.{module}"), function)
-        summary = f"The same as {ALIASES[name]}." if name in ALIASES else None
+        first_sentence = (
+            " ".join((command.__doc__ or "").split()).partition(". ")[0].rstrip(".")
+        )  # or the list would cut it off
+        summary = f"The same as {ALIASES[name]}." if name in ALIASES else f"{first_sentence}."
         app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else Command, short_help=summary)(command)
     return app
 

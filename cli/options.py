@@ -65,7 +65,7 @@ def model_names(incomplete: str) -> list[str]:
 ModelArgument = Annotated[
     str,
     typer.Argument(
-        metavar="[MODEL]",
+        metavar="MODEL",
         help="A pinned name such as demo, a Hub repository, a folder or a GGUF file.",
         autocompletion=model_names,
     ),

@@ -44,7 +44,7 @@ def bench(
     settings_for: options.SettingsFor,
     context: typer.Context,
     models: Annotated[
-        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
+        list[str] | None, typer.Argument(metavar="MODEL", help="Names, repositories, folders or GGUF files.")
     ] = None,
     stock: Annotated[bool, typer.Option("--stock", help="Also time unpatched llama.cpp, at its best setting.")] = False,
     peer: Annotated[

@@ -16,7 +16,7 @@ def config(
     name: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODEL]", help="Whose settings to show. Default: the default model's.", autocompletion=model_names
+            metavar="MODEL", help="Whose settings to show. Default: the default model's.", autocompletion=model_names
         ),
     ] = None,
 ) -> None:

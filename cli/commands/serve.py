@@ -33,7 +33,7 @@ def serve(
     models: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[MODEL]...",
+            metavar="MODEL",
             help=f"As for chat; the default is {DEFAULT_MODEL}. With several, a request's model field chooses.",
             autocompletion=options.model_names,
         ),

@@ -43,7 +43,7 @@ def stop(
     name: Annotated[
         str | None,
         typer.Argument(
-            metavar="[MODEL]",
+            metavar="MODEL",
             help="A model or a port that dspark ps shows. Default: all.",
             autocompletion=_served_names,
         ),

@@ -8,7 +8,8 @@ from harness import DSPARK, dspark
 
 
 def test_short_help_and_aliases():
-    assert "The same as chat" in dspark("-h").stdout
+    commands = dspark("-h").stdout.partition("Commands:")[2]
+    assert "The same as chat" in commands and "..." not in commands
     for alias, command in (("run", "chat"), ("pull", "fetch")):
         assert dspark(alias, "-h").stdout.splitlines()[1:] == dspark(command, "--help").stdout.splitlines()[1:]
 
