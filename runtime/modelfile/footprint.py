@@ -1,19 +1,28 @@
 """How many bytes a model takes: in a step, and for each weight."""
 
 import math
+from itertools import pairwise
 from pathlib import Path
 
-from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.modelfile.header import Header, read_header
+
+
+def _tensor_bytes(model: Path, header: Header) -> dict[str, int]:
+    names = sorted(header.tensors, key=lambda name: header.tensors[name].offset)
+    bounds = [*(header.tensors[name].offset for name in names), model.stat().st_size]
+    return {name: end - start for name, (start, end) in zip(names, pairwise(bounds), strict=True)}
+
+
+def embedding_bytes(model: Path) -> int:
+    """The size of the table of which a step reads only its own tokens' rows. 0 if that is also the output head."""
+    sizes = _tensor_bytes(model, read_header(model))
+    return sizes.get("token_embd.weight", 0) if "output.weight" in sizes else 0
 
 
 def bytes_per_step(model: Path) -> int:
     """The bytes of weights that one step reads. It leaves out the embedding, unless that is also the output head."""
     header = read_header(model)
-    names = sorted(header.tensors, key=lambda name: header.tensors[name].offset)
-    starts = [header.tensors[name].offset for name in names]
-    sizes = {
-        name: end - start for name, start, end in zip(names, starts, [*starts[1:], model.stat().st_size], strict=True)
-    }
+    sizes = _tensor_bytes(model, header)
     if "output.weight" in sizes:
         sizes.pop("token_embd.weight", None)
     experts_used = (header.model_field("expert_used_count") or 1) / (header.model_field("expert_count") or 1)

@@ -11,6 +11,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.limits import available_memory
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
+from dspark.runtime.modelfile.footprint import embedding_bytes
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
@@ -98,14 +99,18 @@ def fit_in_memory(launch: Launch) -> Launch:
     flags = FLAGS_THAT_CHANGE_THE_PLAN | (FLAGS_THAT_SPARE_A_GPU if launch.gpu else set())
     if memory_needed(launch) <= budget or flags & set(arguments.flags(launch.extra)):
         return launch
+    # The embedding can stay on disk. Finding its size takes the whole header, which most starts need not read.
+    on_disk = embedding_bytes(launch.target)
+    if memory_needed(launch) - on_disk <= budget:
+        return launch
     # Only the CPU's Q8_0 attention is known to give a token the same result in every size of batch.
     if launch.may_quantize_kv and not launch.gpu and _takes_q8_0(launch.target):
         launch = replace(launch, kv_type=KvType.q8_0)
-    if memory_needed(launch) <= budget:
+    if memory_needed(launch) - on_disk <= budget:
         return launch
 
     per_token = max(1, _context_bytes_per_token(launch))
-    fitting = (budget - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
+    fitting = (budget + on_disk - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
     if launch.auto_context:
         # A GPU that auto chose is not worth most of the context.
         smallest = max(SMALLEST_AUTO_CONTEXT, launch.context // 4 if launch.may_leave_gpu else 0)
@@ -113,7 +118,7 @@ def fit_in_memory(launch: Launch) -> Launch:
             return replace(launch, context=fitting)
         launch = replace(launch, context=min(launch.context, smallest))
 
-    needed = memory_needed(launch)
+    needed = memory_needed(launch) - on_disk
     smaller = "Use --no-draft or a smaller model" if launch.draft else "Use a smaller model"
     other_way = "use --backend cpu" if launch.gpu else "set DSPARK_MEMORY to the size that dspark may count on"
     raise DsparkError(

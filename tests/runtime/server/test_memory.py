@@ -105,6 +105,13 @@ def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, 
         prepared(long, kv_type="f16")
 
 
+def test_the_embedding_need_not_fit(engine, long, monkeypatch):
+    least = memory_needed(prepared(long)) - tiny.VOCAB * tiny.WIDTH * 34 // 32
+    for spare, kv_type in ((100, "f16"), (-100, "q8_0")):
+        monkeypatch.setenv("DSPARK_MEMORY", f"{(least + spare) / 1e6:f}MB")
+        assert prepared(long).kv_type == kv_type
+
+
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
 def test_the_estimate_is_the_engines_own_size(engine, serve, long, kv_type):
     launch = prepared(long, kv_type=kv_type)
