@@ -60,6 +60,17 @@ def test_stock_gets_its_own_defaults_and_the_first_rates():
     )
 
 
+def test_unpatched_llama_cpp_has_every_flag_and_method_that_stock_is_given(upstream):
+    """The other tests would not notice one that only our engine has."""
+    source = "".join(
+        (upstream / "common" / name).read_text(encoding="utf-8") for name in ("arg.cpp", "speculative.cpp")
+    )
+    baselines = (stock(threads=2), stock(extra=(arguments.RATES, RATES)), stock(draft=None, lookup=True))
+    given = {word for each in baselines for setting in each.settings() for word in each.command(setting)}
+    named = {word for word in given if word.startswith(("--", "draft-", "ngram-"))}
+    assert len(named) > 10 and not {word for word in named if f'"{word}"' not in source}
+
+
 def test_the_settings_that_stock_tries():
     assert any(setting.p_min for setting in stock().settings())
     assert [setting.length for setting in stock(extra=(arguments.RATES, "0.5,0.4,0.3")).settings()] == [None, 3, 1]
@@ -169,7 +180,7 @@ def test_no_server_outlives_a_killed_bench(engine, small):
     wait_until_gone(children, 10)
 
 
-def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):
+def test_bad_input_is_refused_before_any_model_is_fetched(hub, tmp_path):
     (empty := tmp_path / "empty.txt").touch()
     for given, message in (
         (("--prompts", empty), "holds no prompts"),
@@ -180,6 +191,7 @@ def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):
         (("--stock", "--", "--spec-synth-len", 5), "--spec-synth-rates"),
     ):
         assert message in refusal("bench", *given)
+    assert not hub.downloads
 
 
 def test_a_reply_is_timed_from_its_first_token_even_if_that_has_no_text(monkeypatch):

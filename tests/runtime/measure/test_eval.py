@@ -143,7 +143,7 @@ def test_shipped_tasks_on_models_with_different_vocabularies(engine, small, tmp_
     assert "different vocabularies" in message
 
 
-def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):
+def test_bad_input_is_refused_before_any_model_is_fetched(hub, tmp_path):
     (empty := tmp_path / "empty.txt").touch()
     for arguments, message in (
         (("--text", empty), "--against"),
@@ -153,3 +153,4 @@ def test_bad_input_is_refused_before_any_model_is_fetched(tmp_path):
         (("--against", "demoo"), "Did you mean demo"),
     ):
         assert message in refusal("eval", "minicpm5-2b", *arguments)
+    assert not hub.downloads
