@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -39,6 +40,23 @@ def refusal(*arguments, **options):
     result = dspark(*arguments, check=False, **options)
     assert result.stdout == ""
     return result.stderr
+
+
+@contextmanager
+def started(*arguments, log=subprocess.DEVNULL, **options):
+    command = [*DSPARK, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def served(*arguments, **options):
+    """Yields the process and the server's URL."""
+    with started(*arguments, **options) as process:
+        yield process, re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
 
 
 def wait_for(condition, seconds=60):
@@ -110,8 +128,8 @@ def as_vector(listed, vocabulary):
 def serving(engine, log_folder, target, draft=None, *extra, **settings):
     launch = Launch("test", target, draft, extra=tuple(map(str, extra)), engine=engine, **settings)
     address = Address(port=claim_port(LOOPBACK, 0))
-    with run_server(server_command(launch), address, log_folder / f"{address.port}.log") as started:
-        yield Server(started)
+    with run_server(server_command(launch), address, log_folder / f"{address.port}.log") as process:
+        yield Server(process)
 
 
 def compile_library(output, sources, flags=()):

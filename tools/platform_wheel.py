@@ -1,4 +1,4 @@
-"""Makes a wheel for this platform that holds the engine, so that its users compile nothing."""
+"""Makes a wheel for this platform that holds the engine and the chat app, so that its users compile nothing."""
 
 import argparse
 import platform
@@ -14,6 +14,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import PATCHED_FLAGS, PROGRAMS
 from dspark.runtime.engine.cmake import compile_tree
 from dspark.runtime.engine.source import copy_licences, update_tree
+from dspark.runtime.engine.web_app import FOLDER_IN_WHEEL, build_app
 
 ROOT = Path(__file__).resolve().parent.parent
 MACOS = "13.0"
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("dist"))
     arguments = parser.parse_args()
 
-    work = arguments.work
+    work, app = arguments.work, build_app(REPORTER)
     update_tree(work / "source", is_patched=True, reporter=REPORTER)
     binaries = compile_tree(work, FLAGS, PROGRAMS, work / "build.log", REPORTER)
 
@@ -61,6 +62,7 @@ def main() -> None:
         (contents,) = (scratch / "open").iterdir()
         engine = contents / "dspark" / paths.ENGINE.name
         shutil.copytree(binaries, engine)
+        shutil.copytree(app, engine / FOLDER_IN_WHEEL)
         copy_licences(work / "source", engine)
 
         (record,) = contents.glob("*.dist-info/WHEEL")

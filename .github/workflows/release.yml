@@ -27,6 +27,9 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: actions/setup-node@v4
+        with:
+          node-version: "24"
       - run: python -m pip install . wheel
       - name: Build the wheel
         run: python tools/platform_wheel.py

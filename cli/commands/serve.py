@@ -5,8 +5,8 @@ import os
 import shlex
 import subprocess
 import sys
+import webbrowser
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -50,12 +50,16 @@ def serve(
     idle: Annotated[
         int, typer.Option(metavar="SECONDS", min=0, max=2_000_000, help="Free the memory when unused; 0 is never.")
     ] = 0,
+    ui: Annotated[
+        bool | None,
+        typer.Option(help="Serve a chat app, and open it in the browser. It is built once, with your Node.js."),
+    ] = None,
     detach: Annotated[bool, typer.Option("--detach", help="Run in the background, until dspark stop.")] = False,
     print_command: Annotated[
         bool, typer.Option("--print-command", help="Print the llama-server command instead of running it.")
     ] = False,
 ) -> None:
-    """Serve models over the OpenAI and Anthropic APIs. Arguments after -- go to llama-server."""
+    """Serve models over the OpenAI, Anthropic and Ollama APIs. Arguments after -- go to llama-server."""
     if detach and print_command:
         raise DsparkError("--print-command starts nothing, so there is nothing to --detach.", "Give one of them.")
     launches, address = prepare_serving(
@@ -69,16 +73,23 @@ def serve(
         idle=idle,
         extra=context.meta[options.ENGINE_ARGUMENTS],
         needs_port=not print_command,
+        ui=ui,
     )
+
+    def when_ready(placed: Sequence[Launch], server: Server) -> None:
+        _announce(placed, server, api_key_file)
+        if ui:
+            webbrowser.open(server.client.url)
+
     if print_command:
         print(_command_line([*command_for(launches), *address.flags], api_key_file, address.key))
     elif detach:
-        _announce(*serve_detached(launches, address, REPORTER), api_key_file)
+        when_ready(*serve_detached(launches, address, REPORTER))
         REPORTER.note("It runs in the background until dspark stop.")
     else:
         # In a terminal, the log would bury the banner. A service manager or a redirection wants it on standard error.
         logs_to_file = sys.stderr.isatty() and not LOG_FLAGS & set(arguments.flags(launches[0].extra))
-        serve_in_foreground(launches, address, REPORTER, partial(_announce, key_file=api_key_file), logs_to_file)
+        serve_in_foreground(launches, address, REPORTER, when_ready, logs_to_file)
 
 
 def _shell_line(words: list[str]) -> str:
@@ -87,25 +98,33 @@ def _shell_line(words: list[str]) -> str:
 
 def _facts(launch: Launch) -> list[list[str]]:
     threads = f"{launch.threads} thread{'s' * (launch.threads != 1)}"
+    draft = str(launch.draft or ("n-gram lookup" if launch.lookup else "none"))
     return [
         ["  Model", f"{launch.alias} ({launch.target})"],
-        ["  Draft", str(launch.draft or ("n-gram lookup" if launch.lookup else "none"))],
+        ["  Gives", "embeddings"] if launch.embedding else ["  Draft", draft],
         ["  Context", f"{launch.context} tokens, {launch.kv_type.upper()} cache"],
         ["  Backend", f"{launch.backend}, {launch.gpu.name if launch.gpu else threads}"],
     ]
 
 
+def _first_request(launches: Sequence[Launch], url: str) -> str:
+    launch = next((launch for launch in launches if not launch.embedding), launches[0])
+    route = "embeddings" if launch.embedding else "chat/completions"
+    fields = {"input": "Hello"} if launch.embedding else {"messages": [{"role": "user", "content": "Hello"}]}
+    body = json.dumps({"model": launch.alias, **fields}, ensure_ascii=False)
+    return _shell_line(["curl", f"{url}/{route}", "-H", "Content-Type: application/json", "-d", body])
+
+
 def _announce(launches: Sequence[Launch], server: Server, key_file: Path | None) -> None:
     """Standard output gets two lines, the URL and a request, which scripts read."""
-    body = json.dumps(
-        {"model": launches[0].alias, "messages": [{"role": "user", "content": "Hello"}]}, ensure_ascii=False
-    )
-    line = _shell_line(["curl", f"{server.url}/chat/completions", "-H", "Content-Type: application/json", "-d", body])
+    line = _first_request(launches, server.url)
     if server.client.key:
         # tr drops what an editor adds to a key: a byte-order mark, the zero bytes of UTF-16, spaces and line ends.
         key = f"$(LC_ALL=C tr -cd '!-~' <{shlex.quote(str(key_file.absolute()))})" if key_file else "$DSPARK_API_KEY"
         line += f' -H "Authorization: Bearer {key}"'
-    rows = [row for launch in launches for row in _facts(launch)] + [["  Log", str(server.log or "standard error")]]
+    rows = [row for launch in launches for row in _facts(launch)]
+    rows += [["  Chat app", server.client.url]] if launches[0].web_app else []
+    rows += [["  Log", str(server.log or "standard error")]]
     REPORTER.note("")
     print(printable(f"Serving {', '.join(launch.alias for launch in launches)} at {server.url}"), flush=True)
     REPORTER.note(f"{table(rows)}\n")

@@ -1,6 +1,7 @@
 """Takes settings to a complete `Launch`: fetches, converts and builds what is missing, and chooses a backend."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -12,6 +13,7 @@ from dspark.runtime.host.cpu import default_threads
 from dspark.runtime.launch.backend import check_backend, place
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.modelfile.draft_match import check_files_match, require_target
+from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.resolve import Source, find_model
 from dspark.runtime.models.store import stored_draft, stored_gguf
@@ -39,6 +41,8 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         target = stored_gguf(model.source, target=model.target, reporter=reporter)
         header = read_header(target, brief=True)
         require_target(target, header)
+        if embedding := embedding_of(header):
+            settings = _for_embedding(settings, model.name)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
     context, is_auto = _context(settings, model.name, target, reporter)
@@ -54,14 +58,24 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         engine=build(reporter=reporter),
         source=model.source,
         draft_source=draft_source,
-        lookup=not draft_source and not settings.no_draft,
+        lookup=not draft_source and not settings.no_draft and not embedding,
         auto_context=context if is_auto else None,
         kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
         may_quantize_kv=settings.kv_type == KvType.auto,
         prompt_cache=_prompt_folder(settings, reporter) if settings.keeps_prompts else None,
         idle_seconds=settings.idle,
         origins=settings.origins,
+        embedding=embedding,
     )
+
+
+def _for_embedding(settings: RunSettings, name: str) -> RunSettings:
+    if not settings.may_embed:
+        raise DsparkError(
+            f"{name} is an embedding model, which cannot chat.",
+            "Name a chat model. For embeddings, use dspark serve and its route /v1/embeddings.",
+        )
+    return replace(settings, auto_ctx=min(settings.auto_ctx, EMBEDDING_CONTEXT))
 
 
 def _context(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:

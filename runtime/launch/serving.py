@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime import paths
+from dspark.runtime.engine.web_app import build_app, ready_made_app
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.settings import RunSettings
@@ -32,8 +33,12 @@ def prepare_serving(
     idle: int,
     extra: Sequence[str],
     needs_port: bool = True,
+    ui: bool | None = None,
 ) -> tuple[list[Launch], Address]:
-    """Every mistake shows before the minutes of downloading and compiling."""
+    """Every mistake shows before the minutes of downloading and compiling.
+
+    Unless `ui` says otherwise, the chat app is served if it came with the package.
+    """
     if len(runs) > 1 and runs[0].draft and all(run.draft == runs[0].draft for run in runs):
         raise DsparkError(
             "--draft belongs to one model, and there are several.",
@@ -48,12 +53,14 @@ def prepare_serving(
     origins = allowed_origins(allow_origin or (), key)
     if needs_port:
         claim_port(host, port)
+    web_app = ready_made_app() if ui is None else build_app(reporter) if ui else None
 
     launches: list[Launch] = []
     for run in runs:
-        run = replace(run, parallel=parallel, idle=idle, origins=origins, extra=tuple(extra), keeps_prompts=True)
+        run = replace(run, parallel=parallel, idle=idle, origins=origins, extra=tuple(extra))
+        run = replace(run, keeps_prompts=True, may_embed=True)
         shared_gpu = next((launch.backend for launch in launches if launch.gpu), None)  # a server has one engine
-        launches.append(prepare(run, reporter, shared_gpu))
+        launches.append(replace(prepare(run, reporter, shared_gpu), web_app=web_app))
     if len({launch.backend for launch in launches if launch.gpu}) > 1:
         raise DsparkError(
             "The models' settings name two GPU backends, and a server has one.", "Choose it with --backend."

@@ -33,6 +33,8 @@ class RunSettings:
     """Arguments for llama-server."""
     keeps_prompts: bool = False
     """Whether the state of prompts goes to disk, where a later server finds it."""
+    may_embed: bool = False
+    """Whether the model may be one that gives embeddings, and no replies."""
     auto_ctx: int = AUTO_CONTEXT
     """The most that --ctx auto takes, unless `opening` needs more."""
     opening: str = field(default="", repr=False)

@@ -8,6 +8,7 @@ from dspark.runtime import paths
 from dspark.runtime.engine.build import engine_folder, work_folder
 from dspark.runtime.engine.gpu_build import gpu_engine_folder, gpu_work_folder
 from dspark.runtime.engine.toolchain import system_compiler, zig_folder
+from dspark.runtime.engine.web_app import app_folder
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS
 from dspark.runtime.lockfile import Lockfile
@@ -79,7 +80,7 @@ def _names(item: Stored) -> set[str]:
 
 
 def old_builds(lock: Lockfile) -> list[Stored]:
-    current = [engine_folder(stock=False), engine_folder(stock=True), work_folder(stock=False)]
+    current = [engine_folder(stock=False), engine_folder(stock=True), work_folder(stock=False), app_folder()]
     for backend in GPU_BACKENDS:
         current += [gpu_engine_folder(backend), gpu_engine_folder(backend, stock=True), gpu_work_folder(backend)]
     current.append(paths.home() / "sources" / f"{lock.engine.package}-{lock.engine.version}.tar.gz")

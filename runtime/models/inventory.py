@@ -26,7 +26,7 @@ SCRATCH_FILE = re.compile(
 )
 """What we write into temporary folders: the unpacked demo draft, a baseline's input, and llama.cpp's source."""
 CACHED_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
-ENGINE_FILE = re.compile(r"((?:dspark|stock)-[a-z]+-[0-9a-f]{12})(\.work|\.log)?")
+ENGINE_FILE = re.compile(r"((?:(?:dspark|stock)-[a-z]+|ui)-[0-9a-f]{12})(\.work|\.log)?")
 ZIG_FOLDER = re.compile(r"zig(-[\d.]+|\.partial)")
 PROMPT_FILE = re.compile(r"[0-9a-f]{12}")
 ORIGIN = re.compile(r"([^/]+/[^/]+)@\w+")

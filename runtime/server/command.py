@@ -14,6 +14,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash, whole_file
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
 from dspark.runtime.modelfile.draft_match import spec_type
+from dspark.runtime.modelfile.embedding import Embedding
 from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
@@ -22,6 +23,10 @@ VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p"
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
 REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
 REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
+BATCH = 512
+"""Larger ones only make buffers larger."""
+SWITCH = "true"
+"""A preset's value for a flag that takes none."""
 
 
 class KvType(StrEnum):
@@ -61,6 +66,9 @@ class Launch:
     prompt_cache: Path | None = None
     idle_seconds: int | None = None
     origins: Sequence[str] = ()
+    web_app: Path | None = None
+    """The folder of the chat app, to serve at /."""
+    embedding: Embedding | None = None
     gpu: Gpu | None = None
     """Its engine then runs in place of the CPU's."""
     may_leave_gpu: bool = False
@@ -81,7 +89,9 @@ def alias_of(name: str) -> str:
 
 def server_command(launch: Launch) -> list[str]:
     engine = _engine_for([launch])
-    own = [word for flag, value in _model_flags(engine, launch).items() for word in (f"--{flag}", value)]
+    own = []
+    for flag, value in _model_flags(engine, launch).items():
+        own += [f"--{flag}"] if value == SWITCH else [f"--{flag}", value]
     return [str(server_path(engine)), "--alias", launch.alias, *own, *_shared_flags([launch])]
 
 
@@ -121,8 +131,16 @@ def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
     return {}
 
 
+def _batch_flags(launch: Launch) -> dict[str, str]:
+    flags = {"batch-size": str(BATCH)} | ({"embeddings": SWITCH} if launch.embedding else {})
+    if launch.embedding == Embedding.at_once:
+        whole = launch.context + -launch.context % BATCH  # the engine rounds its context up too
+        flags |= dict.fromkeys(("batch-size", "ubatch-size"), str(whole))
+    return flags
+
+
 def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
-    flags = {"model": str(launch.target)} | _device_flags(engine, launch)
+    flags = {"model": str(launch.target)} | _device_flags(engine, launch) | _batch_flags(launch)
     flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
     flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
@@ -142,7 +160,8 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
 
 def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     launch = launches[0]
-    flags = ["--no-ui", "--metrics", *REQUEST_LIMITS]
+    flags = ["--path", str(launch.web_app)] if launch.web_app else ["--no-ui"]
+    flags += ["--metrics", "--sse-ping-interval", "10", *REQUEST_LIMITS]
     flags += ["--cors-origins", ",".join(launch.origins) or "localhost"]
     if launch.origins:
         flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out
@@ -150,8 +169,7 @@ def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     flags += [*VENDOR_SAMPLING, *REPLY_BOUNDS]
     # Fitting loads every model twice. A warm-up only delays the first request, but it shows at once if a GPU fails.
     flags += ["--fit", "off", *([] if any(each.gpu for each in launches) else ["--no-warmup", "--lazy-mode", "on"])]
-    # Larger batches only make buffers larger. At llama.cpp's own --poll, threads spin on long after a reply.
-    flags += ["--batch-size", "512", "--poll", "2"]
+    flags += ["--poll", "2"]  # at llama.cpp's own, threads spin on long after a reply
     # Prompts wait on disk instead, where the system's file cache holds them while there is memory to spare.
     flags += ["--cache-ram", "0", "--no-cache-idle-slots"]
     for flag, value in (

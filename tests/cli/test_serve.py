@@ -9,12 +9,12 @@ import subprocess
 import sys
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
-from harness import DIRECT, DSPARK, ROOT, dspark, refusal, request, wait_for, wait_until_gone
+from harness import DIRECT, ROOT, dspark, refusal, request, served, started, wait_for, wait_until_gone
 from terminal import Terminal
 
 from dspark.runtime.errors import DsparkError
@@ -25,23 +25,6 @@ CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "igno
 JSON = {"Content-Type": "application/json"}
 KEY = "secret-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}
-
-
-@contextmanager
-def started(*arguments, log=subprocess.DEVNULL, **options):
-    command = [*DSPARK, "serve", "--port", "0", "--threads", "1", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-
-
-@contextmanager
-def served(*arguments, **options):
-    """Yields the process and the server's URL."""
-    with started(*arguments, **options) as process:
-        yield process, re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
 
 
 def status(url, body=None, **headers):
