@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import tiny
 from draft_log import NO_DRAFT, PROMPT
@@ -47,3 +48,16 @@ def test_the_engine_alone_names_both_models_of_a_mismatch_and_goes_on(serve, sma
     with serve(small.target, tmp_path / "foreign.gguf") as server:
         assert server.complete(PROMPT, 8, ignore_eos=True)["timings"]["predicted_n"] == 8
         assert "the draft 'foreign' has another vocabulary than the target 'awq'" in server.log
+
+
+def test_the_draft_runs_on_the_targets_threads(serve, ordinary):
+    """Otherwise ggml starts and ends threads for each pass, which can take longer than the pass."""
+    with serve(ordinary.target, ordinary.draft, draft_length="7", threads=2) as server, ThreadPoolExecutor(1) as pool:
+        server.complete(PROMPT, 8, ignore_eos=True)
+        engine, seen = psutil.Process(server.engine.process.pid), set()
+        before = {thread.id for thread in engine.threads()}
+        reply = pool.submit(server.complete, PROMPT, 60, ignore_eos=True)
+        while not reply.done():
+            seen |= {thread.id for thread in engine.threads()}
+    assert reply.result()["timings"]["draft_n"] > 100
+    assert len(seen - before) < 5
