@@ -28,6 +28,7 @@ COMMANDS = {
     "bench": "bench.command:bench",
     "eval": "commands.evaluate:evaluate",
     "list": "commands.storage:list_models",
+    "show": "commands.show:show",
     "rm": "commands.storage:remove",
     "clean": "commands.storage:clean",
     "config": "commands.config:config",

@@ -59,6 +59,8 @@ class Lockfile:
     """By checkpoint: what a user must know of its licence before downloading it."""
     incomplete: frozenset[str] = frozenset()
     """The checkpoints that have more files than the lock lists."""
+    sizes: dict[str, int] = field(default_factory=dict)
+    """By checkpoint: the bytes to download, as far as they are known."""
 
 
 def _on_modelscope(repo: str, owners: dict[str, str]) -> str | None:
@@ -86,7 +88,11 @@ def load_lockfile() -> Lockfile:
         }
         pairs = {name: Pair(**pair) for name, pair in data.get("pairs", {}).items()}
         notices = {name: entry["notice"] for name, entry in entries.items() if "notice" in entry}
-        return Lockfile(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete)
+        sizes = {
+            name: entries[name].get("about_size") or sum(file.size or 0 for file in pinned.files.values())
+            for name, pinned in checkpoints.items()
+        }
+        return Lockfile(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete, sizes)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DsparkError(
             f"Cannot read the lock file {path}: {type(error).__name__}: {error}",

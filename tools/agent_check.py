@@ -58,7 +58,7 @@ CASES = {
         ["-p"],
         ("Read", "file_path", "{}"),
         ".claude/settings.json",
-        json.dumps({"model": "opus", "env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "other"}}),
+        json.dumps({"model": "other", "env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_AUTH_TOKEN": "other"}}),
     ),
     "codex": Case(
         ["exec", "--skip-git-repo-check"],

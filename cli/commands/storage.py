@@ -11,30 +11,39 @@ from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.lockfile import load_lockfile
-from dspark.runtime.models import inventory
-from dspark.runtime.models.cleanup import is_part_of, old_builds, stored_for
+from dspark.runtime.lockfile import Lockfile, load_lockfile
+from dspark.runtime.models import catalog, inventory
+from dspark.runtime.models.cleanup import old_builds, stored_for
 from dspark.runtime.models.hub import unpin_repository
 from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, InUse, Stored
 
 
-def list_models() -> None:
+def list_models(
+    available: Annotated[
+        bool, typer.Option("--available", help="Show the pinned models instead, with their sizes and licences.")
+    ] = False,
+) -> None:
     """Show the stored models and downloaded checkpoints, with their sizes."""
     lock = load_lockfile()
     models, downloads = inventory.stored_models(lock), inventory.downloads(lock)
     linked = {model.path.resolve() for model in models}
     shown = [model for model in models if model.path.exists()]
     shown += [download for download in downloads if download.path.resolve() not in linked]
+    names = {item.path: catalog.typed_names(lock, item, shown) for item in shown}
+    if available:
+        _list_available(lock, {name for item in shown if item.kind != UNFINISHED for name in names[item.path]})
+        return
 
-    rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART OF", "PATH")]
-    for item in sorted(shown, key=lambda item: item.name.lower()):
-        pairs = ",".join(name for name in lock.pairs if is_part_of(lock, name, item))
+    drafts = {pair.draft for pair in lock.pairs.values() if not pair.ordinary_draft}
+    rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART", "PATH")]
+    for item in sorted(shown, key=lambda item: (names[item.path][0].lower(), item.name in drafts)):
         size = item.size or inventory.size_of(item.path.resolve())
-        rows.append((item.name, item.kind, human_size(size), pairs or "-", _short(item.path)))
+        part = "-" if names[item.path] == [item.name] else item.name
+        rows.append((",".join(names[item.path]), item.kind, human_size(size), part, _short(item.path)))
     if shown:
         print(_table(rows), flush=True)
     else:
-        REPORTER.note("No models are stored. To get a small one: dspark chat demo")
+        REPORTER.note("No models are stored. To get a small one: dspark chat demo\ndspark list --available has more.")
 
     groups = {
         "models": models,
@@ -44,6 +53,15 @@ def list_models() -> None:
     }
     if totals := [f"{name} {human_size(size)}" for name, items in groups.items() if (size := _size(items))]:
         REPORTER.note(f"\nIn all: {', '.join(totals)}.")
+
+
+def _list_available(lock: Lockfile, present: set[str]) -> None:
+    rows: list[tuple[str, ...]] = [("MODEL", "DOWNLOAD", "DRAFT", "STORED", "LICENCE")]
+    for offer in catalog.offers(lock):
+        marks = ["yes" if is_so else "-" for is_so in (offer.has_draft, offer.name in present)]
+        rows.append((offer.name, human_size(offer.download_bytes), *marks, offer.licence))
+    print(_table(rows), flush=True)
+    REPORTER.note("\ndspark chat MODEL downloads one and runs it. MODEL can also be a Hub repository or a GGUF file.")
 
 
 def remove(

@@ -45,7 +45,7 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
             settings = _for_embedding(settings, model.name)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
-    context, is_auto = _context(settings, model.name, target, reporter)
+    context, is_auto = context_for(settings, model.name, target, reporter)
     return Launch(
         model.name,
         target,
@@ -78,7 +78,7 @@ def _for_embedding(settings: RunSettings, name: str) -> RunSettings:
     return replace(settings, auto_ctx=min(settings.auto_ctx, EMBEDDING_CONTEXT))
 
 
-def _context(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
+def context_for(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
     """Its size, and whether that may shrink to fit in memory."""
     limit = context_limit(target)
     if (passed := arguments.value(settings.extra, CONTEXT_FLAGS) or "").isdecimal():

@@ -90,8 +90,7 @@ def stored_gguf(
 def stored_quantized(
     source: Source, recipe: "Recipe", target: Source | None = None, reporter: Reporter = SILENT, rereads: bool = False
 ) -> Path:
-    key = short_hash(source.key(), target and target.key(), recipe.key(), FORMAT_VERSION)
-    output = _named(source, recipe.file_type, key)
+    output = _quantized_place(source, recipe, target)
 
     def make() -> None:
         if source.quantized_to:
@@ -112,6 +111,13 @@ def stored_draft(
     file_type = {"w4": None, "portable": "q8_0"}.get(target_type or "w4", target_type)
     its_target = target if _needs_target(draft, target, file_type, reporter) else None
     return stored_gguf(draft, file_type, None, its_target, reporter, rereads)
+
+
+def is_stored(source: Source, target: Source | None = None) -> bool:
+    """Whether it has a GGUF file of its default type: alone, or as a draft for `target`."""
+    if recipe := _pinned_recipe(source, None, None):
+        return _quantized_place(source, recipe, None).is_file()
+    return bool(gguf_path(source)) or any(_place(source, target=each).is_file() for each in (None, target))
 
 
 def has_our_types(path: Path) -> bool:
@@ -150,6 +156,11 @@ def _replacing(output: Path) -> Iterator[None]:
 def _place(source: Source, file_type: str | None = None, head: str | None = None, target: Source | None = None) -> Path:
     """Any change to this key loses the files that users have stored. For a better conversion, see convert/versions.py."""
     return _named(source, file_type, short_hash(source.key(), target and target.key(), file_type, head, FORMAT_VERSION))
+
+
+def _quantized_place(source: Source, recipe: "Recipe", target: Source | None) -> Path:
+    key = short_hash(source.key(), target and target.key(), recipe.key(), FORMAT_VERSION)
+    return _named(source, recipe.file_type, key)
 
 
 def _named(source: Source, file_type: str | None, key: str) -> Path:

@@ -41,9 +41,9 @@ def write(path, size=1000):
 
 
 def listed():
-    """By name and type: the size and the pairs."""
+    """By name and type: the size, and the names that run it."""
     rows = [re.split("  +", line) for line in dspark("list").stdout.splitlines()[1:]]
-    return {(name, kind): (size, pairs) for name, kind, size, pairs, _ in rows}
+    return {(names if part == "-" else part, kind): (size, names) for names, kind, size, part, _ in rows}
 
 
 def snapshot(tmp_path, repo):

@@ -1,0 +1,73 @@
+"""show and list --available."""
+
+import os
+import re
+import shutil
+
+import pytest
+import tiny
+from harness import dspark, refusal
+
+from dspark.convert.conversion import convert
+from dspark.runtime.files import human_size
+from dspark.runtime.lockfile import load_lockfile
+
+
+def shown(*arguments, **variables):
+    lines = dspark("show", *arguments, env=os.environ | variables).stdout.splitlines()
+    return dict(re.split("  +", line, maxsplit=1) for line in lines)
+
+
+def offered():
+    rows = [re.split("  +", line) for line in dspark("list", "--available").stdout.splitlines()[1:]]
+    return {name: rest for name, *rest in rows}
+
+
+def test_every_pinned_model_is_offered_with_its_size_and_licence():
+    models = offered()
+    assert models.keys() >= {*load_lockfile().pairs, "minicpm5-1b", "smollm2-1.7b"}
+    assert not models.keys() & {"minicpm5-2b-dspark", "minicpm5-2b-w4"}
+    assert models["minicpm5-2b"] == ["2.8 GB", "yes", "-", "Apache-2.0"]
+    assert models["qwen3-8b"][-1] == "Apache-2.0; the draft: no licence stated"
+    assert all(re.fullmatch(r"[\d.]+ [MG]B", size) for size, *_ in models.values())
+
+
+def test_a_pinned_model_is_described_without_being_downloaded(hub):
+    before = shown("minicpm5-2b")
+    assert (before["Draft"], before["Licence"]) == ("minicpm5-2b-dspark", "Apache-2.0")
+    assert "Context" not in before and not hub.downloads
+
+    dspark("convert")
+    hub.repos = {}
+    after = shown("minicpm5-2b")
+    assert after["Draft"].startswith("minicpm5-2b-dspark: DSpark, w4") and after["Context"].startswith("8192")
+    assert offered()["minicpm5-2b"][2] == "yes"
+    assert {line.split()[0] for line in dspark("list").stdout.splitlines()[1:]} == {"minicpm5-2b"}
+
+
+def test_a_file_with_its_context_and_memory(small):
+    rows = shown(small.target, "--ctx", 4096, DSPARK_MEMORY="1GB")
+    assert rows["Type"].startswith(f"w4, {human_size(small.target.stat().st_size)}")
+    assert rows["Context"] == "4096 tokens, of at most 8192"
+    assert "n-gram lookup" in rows["Draft"]
+    empty, full = map(float, re.findall(r"([\d.]+) MB", rows["Memory"]))
+    cache_bytes = 4096 * tiny.LAYERS * tiny.SHAPE["num_key_value_heads"] * tiny.SHAPE["head_dim"] * 2 * 2
+    assert full - empty == pytest.approx(cache_bytes / 1e6, abs=0.11)
+
+    assert "No context would fit" in shown(small.target, DSPARK_MEMORY="1MB")["Memory"]
+    assert shown(small.draft)["Architecture"].startswith("DSpark draft")
+    assert "is not a GGUF file" in refusal("show", __file__)
+
+
+@pytest.mark.parametrize(
+    ("template", "features"), [(None, "no tools, no thinking"), ("openbmb-MiniCPM5-1B", "tools, thinking")]
+)
+def test_the_templates_features_are_those_that_the_engine_finds(template, features, small, upstream, serve, tmp_path):
+    folder = shutil.copytree(small.awq, tmp_path / "awq")
+    if template:
+        shutil.copy(upstream / f"models/templates/{template}.jinja", folder / "chat_template.jinja")
+    convert(folder, file := tmp_path / "model.gguf")
+    assert shown(file)["Template"] == features
+    with serve(file) as server:
+        found = server.call("/api/show", {"model": "test"})["capabilities"]
+    assert ", ".join(name if name in found else f"no {name}" for name in ("tools", "thinking")) == features
