@@ -40,8 +40,9 @@ def launch(
     context: typer.Context,
     settings_for: options.SettingsFor,
     agent: Annotated[
-        str, typer.Argument(metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.", autocompletion=lambda: list(AGENTS))
-    ],
+        str | None,
+        typer.Argument(metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.", autocompletion=lambda: list(AGENTS)),
+    ] = None,
     model: options.ModelArgument = DEFAULT_MODEL,
     only_print: Annotated[bool, typer.Option("--print", help="Show the agent's settings, and run nothing.")] = False,
 ) -> None:
@@ -78,7 +79,9 @@ def launch(
     raise typer.Exit(code)
 
 
-def _program_name(agent: str) -> str:
+def _program_name(agent: str | None) -> str:
+    if not agent:
+        raise DsparkError("No agent is named.", f"Name one of these: {', '.join(AGENTS)}.")
     if (name := agent.lower().removesuffix("-code")) not in AGENTS:
         raise DsparkError(
             f"'{agent}' is not an agent that dspark can launch.",

@@ -34,7 +34,11 @@ def read_attachment(name: str, context: int) -> Attachment:
         raise DsparkError(f"{name} is a folder.", "Name the files in it that the model should read.")
     if not path.exists():
         raise DsparkError(f"There is no file at {name}.", "Check the path.")
-    text = read_text(path, limit + 1)
+    try:
+        text = read_text(path, limit + 1)
+    except DsparkError as error:
+        remedy = "Chat reads no images, PDFs or Word documents. Save the text as a plain file, in UTF-8."
+        raise DsparkError(error.cause, remedy) from error
     if len(text) > limit:
         raise DsparkError(
             f"{name} is too large: it has over {limit} characters, and the context holds {context} tokens.",

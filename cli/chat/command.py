@@ -30,6 +30,7 @@ def chat(
     context: typer.Context,
     settings_for: options.SettingsFor,
     model: options.ModelArgument = DEFAULT_MODEL,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The same as -p TEXT.")] = None,
     prompt: Annotated[
         str | None,
         typer.Option(
@@ -80,6 +81,11 @@ def chat(
       dspark chat --continue
       dspark chat --file notes.md -p "Summarize this."
     """
+    if words and prompt is not None:
+        raise DsparkError(
+            f"There are two messages: one after -p, and '{' '.join(words)}'.", "Put the whole message in quotes."
+        )
+    prompt = " ".join(words) if words else prompt
     loaded_name = _chat_to_load(resume, load)
     conversation = load_chat(find_chat(loaded_name)) if loaded_name is not None else Conversation()
     typed = {name: value for name, value in context.params.items() if options.is_typed(context, name)}

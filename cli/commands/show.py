@@ -11,11 +11,11 @@ from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.launch.prepare import EMBEDDING_CONTEXT, context_for
+from dspark.runtime.launch.prepare import context_for
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_dspark_draft, is_ordinary_draft
-from dspark.runtime.modelfile.embedding import embedding_of
+from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
 from dspark.runtime.modelfile.footprint import bits_per_weight
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.catalog import offer

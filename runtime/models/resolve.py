@@ -194,7 +194,8 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
         f"'{argument}' is not a known model, and there is no such file or folder.",
         f"Did you mean {close[0]}?"
         if close
-        else f"Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or one of: {', '.join(names)}.",
+        else "Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or a name such as demo from "
+        "dspark list --available.",
     )
 
 

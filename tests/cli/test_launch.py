@@ -142,6 +142,7 @@ def test_print_gives_a_script_with_the_same_settings(name, model, seen, config, 
 def test_mistakes_show_before_anything_is_downloaded(tmp_path):
     bare = os.environ | {"PATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     assert "npm install -g @openai/codex" in refusal("launch", "codex", env=bare)
+    assert "claude, codex, opencode, pi, qwen" in refusal("launch", env=bare)
     assert "Did you mean claude?" in refusal("launch", "cluade", env=bare)
     assert "The agent comes before the model" in refusal("launch", "demo", "pi", env=bare)
 

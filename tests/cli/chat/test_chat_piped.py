@@ -29,6 +29,12 @@ def test_piped_input_is_added_to_the_prompt(mock, tmp_path, encoding):
     assert mock.last_contents == ["  模型 é\nsecond\n\nSummarise"]
 
 
+def test_words_after_the_model_are_the_message(mock):
+    assert dspark("run", MODEL, "Why is", "it?", input="Blue").stdout == "Noted.\n"
+    assert mock.last_contents == ["Blue\n\nWhy is it?"]
+    assert "Put the whole message in quotes" in refusal("chat", MODEL, "-p", "Why", "not")
+
+
 def test_a_slow_pipeline_is_awaited(mock, tmp_path):
     slow = f"until grep -qs Waiting {tmp_path}/notes; do sleep 0.05; done; echo late"
     assert shell(f"({slow}) | {CHAT} -p Why 2> {tmp_path}/notes").returncode == 0
