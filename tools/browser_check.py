@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.launch.serving import prepare_serving
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.launch.start import start
 from dspark.runtime.server.process import LOOPBACK
 
@@ -41,7 +41,10 @@ def converse(page: Any, url: str, key: str | None) -> list[str]:
     page.get_by_placeholder("Type a message").or_(page.locator("[contenteditable=true]")).first.click()
     page.evaluate(WATCH_REPLY)
     page.keyboard.type("Describe Paris in one long sentence.")
-    page.keyboard.press("Enter")
+    with page.expect_response("**/v1/chat/completions") as sent:
+        page.keyboard.press("Enter")
+    if not sent.value.ok:
+        sys.exit(f"The server refused the app's message: {sent.value.text()}")
     page.wait_for_function(f"seen.size >= {N_STAGES}")
     return list(page.evaluate("[...seen]"))
 
@@ -54,7 +57,7 @@ def main() -> None:
     parser.add_argument("--screenshot", type=Path)
     arguments = parser.parse_args()
 
-    runs = [RunSettings(model) for model in arguments.models]
+    runs = [run_settings(model) for model in arguments.models]
     launches, address = prepare_serving(
         runs,
         REPORTER,

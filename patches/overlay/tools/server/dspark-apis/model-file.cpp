@@ -54,6 +54,12 @@ bool model_file::is_embedding_model() const {
            pooling == LLAMA_POOLING_TYPE_LAST;
 }
 
+bool model_file::template_mentions(const char * word) const {
+    const std::string templates =
+        fields.value("tokenizer.chat_template", "") + fields.value("tokenizer.chat_template.tool_use", "");
+    return templates.find(word) != std::string::npos;
+}
+
 model_file read_model_file(const std::string & path) {
     static std::mutex                        mutex;
     static std::map<std::string, model_file> known;

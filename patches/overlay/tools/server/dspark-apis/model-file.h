@@ -19,6 +19,7 @@ struct model_file {
     json model_field(const std::string & name) const { return fields.value(architecture() + "." + name, json()); }
 
     bool is_embedding_model() const;
+    bool template_mentions(const char * word) const;
 };
 
 // Read once. A file that cannot be read gives no fields.

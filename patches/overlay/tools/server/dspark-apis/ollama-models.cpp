@@ -50,10 +50,8 @@ json entry_of(const served_model & model) {
 }
 
 json capabilities_of(const served_model & model, const model_file & file) {
-    const std::string templates =
-        file.fields.value("tokenizer.chat_template", "") + file.fields.value("tokenizer.chat_template.tool_use", "");
     const auto mentions = [&](const char * word) {
-        return templates.find(word) != std::string::npos;
+        return file.template_mentions(word);
     };
     json found = json::array();
     for (const auto & [name, is_had] : std::initializer_list<std::pair<const char *, bool>>{

@@ -5,6 +5,7 @@
 #include "ollama.h"
 #include "page.h"
 #include "server-context.h"
+#include "server-stream.h"
 
 namespace dspark_apis {
 
@@ -29,6 +30,18 @@ void ask_for_stream(request & asked) {
     });
 }
 
+// The chat app offers these with every message, which would lock out a model whose template has no tools.
+void leave_out_tools_of_app(request & asked) {
+    const std::set<std::string> built_in = { "get_datetime", "get_info", "run_javascript", "search_chats" };
+
+    json kept = json::array();
+    for (const json & offered : asked.chat.value("tools", json::array())) {
+        const std::string name = offered.at("function").at("name");
+        built_in.count(name) ? void(asked.left_out.insert(name)) : kept.push_back(offered);
+    }
+    asked.chat["tools"] = kept;
+}
+
 // Without a writer, the inner answer goes out as it is.
 server_http_res_ptr translated(const inner_server &    server,
                                const server_http_req & outer,
@@ -37,8 +50,16 @@ server_http_res_ptr translated(const inner_server &    server,
                                writer                  write) {
     const bool is_streamed = json_value(asked.chat, "stream", false);
     const int  patience    = json_value(asked.chat, "sse_ping_interval", server.params.sse_ping_interval);
-    const auto left_out    = asked.left_out;
-    asked.chat["model"] = server.chosen(outer, asked.chat, purpose::CHAT, is_ollama_route(outer.path) ? 404 : 400).name;
+
+    const served_model model = server.chosen(outer, asked.chat, purpose::CHAT, is_ollama_route(outer.path) ? 404 : 400);
+    asked.chat["model"]      = model.name;
+    if (write == chat_reply && is_streamed && !server_stream_conv_id_from_headers(outer.headers).empty()) {
+        write = nullptr;  // the chat app resumes a stream from a count of the inner route's bytes
+        if (server.params.chat_template.empty() && !model.file().template_mentions("tools")) {
+            leave_out_tools_of_app(asked);
+        }
+    }
+    const auto left_out = asked.left_out;
     if (write && write != chat_reply) {
         ask_for_stream(asked);
     }
@@ -126,7 +147,7 @@ server_http_res_ptr not_offered(const inner_server &, const server_http_req &) {
     throw failure{ error_of(
         501,
         "Pulling, pushing, creating, copying and deleting models are not offered by this server. It has the models "
-        "that `dspark serve` was given, and `dspark pull` and `dspark rm` manage their files.") };
+        "that `dspark serve` was given, and `dspark fetch` and `dspark rm` manage their files.") };
 }
 
 // A name may have a slash, which a parameter of a path cannot.
