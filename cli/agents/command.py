@@ -24,15 +24,19 @@ from dspark.runtime.launch.prepare import unplaced_launch
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.sharing import find_server
 from dspark.runtime.launch.start import reuse_or_start
-from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.server.access import api_key
 from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import alias_of
 from dspark.runtime.server.process import LOOPBACK, STOP_SECONDS, ServerProcess
+from dspark.runtime.server.registry import running_servers
 
 NO_KEY = "none"
 """Most agents refuse to start without a key, and an open server ignores it."""
 SHOWN_KEY = "YOUR_API_KEY"
 WORKING_ROOM_TOKENS = 4096
+AGENT_CONTEXT = 65536
+"""What --ctx auto aims for. In half of it, Claude Code summarizes the conversation after reading one small file."""
 
 
 @options.with_run_options
@@ -50,7 +54,7 @@ def launch(
 
     \b
       dspark launch pi
-      dspark launch codex --ctx 65536
+      dspark launch codex --ctx 131072
       dspark launch claude -- -p "Explain this project."
     """
     name = _program_name(agent)
@@ -66,6 +70,8 @@ def launch(
             f"Install it with: npm install -g {chosen.package}",
         )
 
+    if not _is_served(model):
+        settings = replace(settings, auto_ctx=AGENT_CONTEXT)
     with reuse_or_start(settings, REPORTER) as (running, server), tempfile.TemporaryDirectory() as folder:
         endpoint = Endpoint(server.client.url, server.api_key or NO_KEY, running.alias, running.context)
         REPORTER.note(f"{chosen.title} uses {running.name} at {server.url}, with {running.context} tokens of context.")
@@ -90,6 +96,12 @@ def _program_name(agent: str | None) -> str:
     return name
 
 
+def _is_served(model: str) -> bool:
+    """A server with the usual context is then better than a second copy of the model."""
+    alias = alias_of(find_model(model).name)
+    return any(served.name == alias for server in running_servers() for served in server.models)
+
+
 def _check_model(agent: Agent, endpoint: Endpoint, client: Client) -> None:
     features = client.call("/props")["chat_template_caps"]
     if not (features["supports_tools"] and features["supports_tool_calls"]):
@@ -97,10 +109,10 @@ def _check_model(agent: Agent, endpoint: Endpoint, client: Client) -> None:
             f"{endpoint.model}'s chat template has no tools, and {agent.title} cannot work without them.",
             f"Use a model that has them, such as {DEFAULT_MODEL}. dspark show MODEL tells.",
         )
-    if endpoint.context < agent.first_request_tokens + WORKING_ROOM_TOKENS:
+    if endpoint.context < (taken := agent.first_request_tokens + agent.reserved_tokens) + WORKING_ROOM_TOKENS:
         REPORTER.note(
-            f"Warning: {agent.title} begins with about {agent.first_request_tokens} tokens, which leaves it little or "
-            "no room. Raise --ctx, or use a model with a longer context."
+            f"Warning: {agent.title} takes about {round(taken, -3)} tokens for itself, which leaves it little or no "
+            f"room. Use --ctx {AGENT_CONTEXT} if the model and the memory allow it."
         )
 
 

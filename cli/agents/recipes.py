@@ -48,6 +48,8 @@ class Agent:
     """About how many it sends in an empty project."""
     setup: Callable[[Endpoint, Path], Setup]
     """Takes the folder for any files that it needs."""
+    reserved_tokens: int = 0
+    """It summarizes the conversation when fewer than this are free."""
 
 
 def _json(value: Any) -> str:
@@ -70,9 +72,11 @@ def _claude(endpoint: Endpoint, folder: Path) -> Setup:
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS),
         "CLAUDE_STREAM_FIRST_BYTE_TIMEOUT_MS": str(TIMEOUT_MS),
     }
+    # In auto mode, the model itself would judge which commands are safe to run without asking.
+    settings = {"env": variables, "disableAutoMode": "disable"}
     # The user's settings file wins over the environment, and only --settings wins over that file.
     file = folder / "dspark-claude.json"
-    return Setup(["--settings", str(file), "--model", endpoint.model], files={file: _json({"env": variables})})
+    return Setup(["--settings", str(file), "--model", endpoint.model], files={file: _json(settings)})
 
 
 def _codex(endpoint: Endpoint, folder: Path) -> Setup:
@@ -129,8 +133,10 @@ def _pi(endpoint: Endpoint, folder: Path) -> Setup:
 
 
 def _qwen(endpoint: Endpoint, folder: Path) -> Setup:
+    # It keeps 33,000 tokens free in a larger window, so up to 61,000 it would summarize sooner than in one of 32,768.
+    window = endpoint.context if endpoint.context > 61_000 else min(endpoint.context, 32_768)
     defaults = {
-        "model": {"generationConfig": {"contextWindowSize": endpoint.context}},
+        "model": {"generationConfig": {"contextWindowSize": window}},
         # Each of these has the model read another long prompt in the background.
         "memory": {"enableManagedAutoMemory": False},
         "ui": {"enableFollowupSuggestions": False},
@@ -149,10 +155,10 @@ def _qwen(endpoint: Endpoint, folder: Path) -> Setup:
 
 
 AGENTS = {
-    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 13_000, _claude),
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 13_000, _claude, reserved_tokens=17_000),
     "codex": Agent("Codex", "@openai/codex", 6_000, _codex),
     "opencode": Agent("opencode", "opencode-ai", 8_000, _opencode),
-    "pi": Agent("pi", "@earendil-works/pi-coding-agent", 1_500, _pi),
+    "pi": Agent("pi", "@earendil-works/pi-coding-agent", 1_500, _pi, reserved_tokens=16_384),
     "qwen": Agent("Qwen Code", "@qwen-code/qwen-code", 16_000, _qwen),
 }
 """By the name of the program."""

@@ -13,14 +13,15 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import tiny
 from harness import DSPARK, dspark, refusal, request, wait_for, wait_until_gone
 from terminal import CTRL_C, Terminal
 
-from dspark.cli.agents.recipes import AGENTS
+from dspark.cli.agents.recipes import AGENTS, Endpoint
 from dspark.convert.conversion import convert
 from dspark.runtime.server.registry import running_servers
 
-QUICK = ("--threads", 1, "--ctx", 8192)
+QUICK = ("--threads", 1)
 MOCK_AGENT = """
 import json, os, pathlib, signal, sys
 signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
@@ -36,9 +37,10 @@ sys.exit(int(sys.stdin.readline() or 0))
 
 @pytest.fixture(scope="module")
 def model(engine, small, upstream, tmp_path_factory):
-    """One whose template has tools."""
+    """One with a long context, whose template has tools."""
     folder = shutil.copytree(small.awq, tmp_path_factory.mktemp("launch") / "awq")
     shutil.copy(upstream / "models/templates/openbmb-MiniCPM5-1B.jinja", folder / "chat_template.jinja")
+    tiny.edit_json(folder / "config.json", max_position_embeddings=131072)
     convert(folder, file := folder.parent / "it's 小.gguf")
     return file
 
@@ -65,8 +67,8 @@ def endpoint_of(name, run):
     """The URL, key, model and context, from the places where that agent looks for them."""
     flags, variables = dict(zip(run.arguments, run.arguments[1:], strict=False)), run.variables
     if name == "claude":
-        chosen = json.loads(run.files[flags["--settings"]])["env"]
-        assert chosen["CLAUDE_CODE_ATTRIBUTION_HEADER"] == "0"
+        chosen = (settings := json.loads(run.files[flags["--settings"]]))["env"]
+        assert (chosen["CLAUDE_CODE_ATTRIBUTION_HEADER"], settings["disableAutoMode"]) == ("0", "disable")
         context = int(chosen["CLAUDE_CODE_MAX_CONTEXT_TOKENS"])
         return f"{chosen['ANTHROPIC_BASE_URL']}/v1", chosen["ANTHROPIC_AUTH_TOKEN"], flags["--model"], context
     if name == "codex":
@@ -101,13 +103,13 @@ def test_an_agent_gets_a_server_that_ends_with_it(name, model, seen):
     with started(name, model) as process:
         url, key, alias, context = endpoint_of(name, run := seen(name))
         assert request(f"{url}/models", None, {"Authorization": f"Bearer {key}"})["data"][0]["id"] == alias
-        assert (alias, context) == (model.stem, 8192)
+        assert (alias, context) == (model.stem, 65536)
         assert key not in " ".join(run.arguments)
         assert all(Path(file).parent.stat().st_mode & 0o077 == 0 for file in run.files)
         engine = engine_of(process)
         output, notes = process.communicate("7\n", 60)
     assert (process.returncode, output) == (7, "ready\n")
-    assert ("little or no room" in notes) == (name != "pi")
+    assert "Warning" not in notes
     assert not engine.is_running() and not any(map(os.path.exists, run.files))
 
 
@@ -116,7 +118,8 @@ def test_a_running_server_is_used_and_left_running(model, seen, monkeypatch):
     monkeypatch.setenv("no_proxy", "example.test")
     dspark("serve", model, "--detach", "--port", 0, *QUICK)
     (url,) = [each.server().url for each in running_servers()]
-    dspark("launch", "Claude-Code", model, *QUICK, "--", "-p", "--help", "--", "two words")
+    notes = dspark("launch", "Claude-Code", model, *QUICK, "--", "-p", "--help", "--", "two words").stderr
+    assert "32768 tokens of context" in notes and "little or no room" in notes
     run = seen("claude")
     assert endpoint_of("claude", run)[:2] == (url, "secret")
     assert run.arguments[-4:] == ["-p", "--help", "--", "two words"]
@@ -131,12 +134,17 @@ def test_a_running_server_is_used_and_left_running(model, seen, monkeypatch):
 def test_print_gives_a_script_with_the_same_settings(name, model, seen, config, tmp_path):
     config.write_text("port = 8123")
     (project := tmp_path / "my project").mkdir()
-    printed = dspark("launch", name, model, "--print", *QUICK, "--", "it's", cwd=project)
+    printed = dspark("launch", name, model, "--print", "--ctx", 8192, "--", "it's", cwd=project)
     assert "dspark serve" in printed.stderr
     assert not list(project.iterdir()) and not list(tmp_path.glob("bin/*.json"))
     subprocess.run(["sh", "-c", printed.stdout], stdin=subprocess.DEVNULL, cwd=project, check=True)
     assert endpoint_of(name, run := seen(name)) == ("http://127.0.0.1:8123/v1", "none", model.stem, 8192)
     assert run.arguments[-1] == "it's"
+
+
+def test_qwen_is_never_told_of_a_window_that_leaves_it_less_room():
+    setup = AGENTS["qwen"].setup(Endpoint("http://127.0.0.1:8080", "none", "model", 40_000), Path())
+    assert '"contextWindowSize": 32768' in "".join(setup.files.values())
 
 
 def test_mistakes_show_before_anything_is_downloaded(tmp_path):
