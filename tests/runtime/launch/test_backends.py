@@ -99,7 +99,7 @@ def test_auto_takes_a_gpu(real_looking, small, engine):
 
 def test_a_model_that_does_not_fit_the_gpu(real_looking, small, monkeypatch, capsys):
     for name in ("open_gpu", "listed_gpu"):
-        monkeypatch.setattr(policy, name, lambda *_: replace(real_looking, free_bytes=210_000_000))
+        monkeypatch.setattr(policy, name, lambda *_: replace(real_looking, free_bytes=222_000_000))
     assert prepared(small).gpu
     assert prepared(small, context=8192).gpu is None
     assert re.search(r"Not using vulkan.*available to llvmpipe.*Using the CPU", capsys.readouterr().err, re.DOTALL)
