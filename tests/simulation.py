@@ -94,7 +94,11 @@ def recordings(pair):
 
 
 class Scenario(ctypes.Structure):
-    _fields_ = [(f"number{i}", ctypes.c_int) for i in range(7)] + [(f"array{i}", ctypes.c_void_p) for i in range(6)]
+    _fields_ = (
+        *((f"number{i}", ctypes.c_int) for i in range(7)),
+        *((f"array{i}", ctypes.c_void_p) for i in range(6)),
+        ("catch_up", ctypes.c_double),
+    )
 
 
 class Simulation:
@@ -111,7 +115,7 @@ class Simulation:
         """Returns the rounds."""
         return self.prepare(seconds, *texts, **options)(length)
 
-    def prepare(self, seconds, *texts, prompt=None, depth=0, noise=0.08, delays=()):
+    def prepare(self, seconds, *texts, prompt=None, depth=0, noise=0.08, delays=(), catch_up=0.0):
         """Returns a function that runs the replies at a length. `seconds` is a machine's, or one row of them for each token.
 
         With `prompt`, that many tokens are given, and lookup is on. The clock's readings are off by `noise`, and in the
@@ -140,7 +144,8 @@ class Simulation:
 
         def play(length):
             numbers = (len(texts), prompt or 0, size, padded, depth, bool(prompt), length)
-            scenario, rounds = Scenario(*numbers, *(array.ctypes.data for array in arrays)), np.zeros(size, ROUND)
+            scenario = Scenario(*numbers, *(array.ctypes.data for array in arrays), catch_up)
+            rounds = np.zeros(size, ROUND)
             return rounds[: self.library.reply(self.handle, ctypes.byref(scenario), rounds.ctypes)]
 
         return play

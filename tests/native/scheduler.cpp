@@ -24,6 +24,8 @@ struct scenario {
     const float *   margins;
     const double *  seconds;  // by the first request's token: the steps of 1 to 8, then a pass
     const double *  jitter;   // by round, for the step and the passes
+
+    double catch_up;  // the seconds that the model takes to read a token that was written without it
 };
 
 struct round_log {
@@ -64,6 +66,7 @@ int reply(session * s, const scenario * scene, round_log * log) {
     }
 
     int n_rounds = 0;
+    int read_to  = c.n_prompt;
     for (; *std::max_element(next.begin(), next.end()) < c.n_tokens; ++n_rounds) {
         const double * seconds = c.seconds + next[0] * (LONGEST + 2);
         const double * jitter  = c.jitter + n_rounds * 2;
@@ -80,8 +83,14 @@ int reply(session * s, const scenario * scene, round_log * log) {
         if (is_auto) {
             s->scheduler.open(load, offers);
         }
-        int n_passes = 0;
+        int    n_passes    = 0;
+        double catching_up = 0.0;
         for (; is_auto ? s->scheduler.wants_pass(offers, n_passes) : n_passes < n_fixed; ++n_passes) {
+            if (n_passes == 0) {
+                catching_up = c.catch_up * std::max(0, next[0] - read_to);
+                read_to     = next[0] + LONGEST + 1;
+                s->scheduler.record_catch_up(catching_up);
+            }
             run_pass(*s, c, next, offers);
             s->scheduler.costs.record_pass(load, seconds[LONGEST + 1] * jitter[1]);
         }
@@ -90,7 +99,7 @@ int reply(session * s, const scenario * scene, round_log * log) {
 
         log[n_rounds] = { double(next[0] - c.n_prompt), double(length), double(n_passes),
                           double(offers[0].chosen == DSPARK_LOOKUP), 0.0,
-                          seconds[length] + n_passes * seconds[LONGEST + 1] };
+                          seconds[length] + n_passes * seconds[LONGEST + 1] + catching_up };
         for (const dspark_offer & offer : offers) {
             const std::vector<int32_t> & tokens = offer.proposals[offer.chosen].tokens;
             for (int i = 0, is_accepted = true; is_accepted; ++i) {

@@ -94,6 +94,13 @@ def test_a_useless_draft_costs_under_three_percent(library, machine, draft):
 
 
 @on_each_machine
+def test_a_draft_as_large_as_its_target_is_seldom_caught_up(library, machine):
+    server, seconds = Simulation(library, ONE_TOKEN), replace(machine, draft_pass=1).seconds()
+    replies = [server.reply(seconds, text("greedy", 256, seed), catch_up=0.15) for seed in SEEDS]
+    assert speed(np.concatenate(replies)) >= 0.975
+
+
+@on_each_machine
 def test_an_unlucky_start_does_not_lose_a_good_draft(library, machine):
     unlucky = [text("useless", 10, seed).then(text("greedy", 502, seed)) for seed in SEEDS]
     assert worst_tenth(against_best_fixed(library, machine.seconds(), unlucky)) >= 0.85

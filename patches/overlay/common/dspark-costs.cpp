@@ -162,7 +162,8 @@ dspark_prices dspark_costs::prices(dspark_load load, double optimism) const {
     for (int length = 0; length <= DSPARK_MAX_LENGTH; ++length) {
         prices.step[length] = std::max(std::exp(hoped(length) - hoped(0)), 1.0 + CHEAPEST_TOKEN * length);
     }
-    prices.pass = std::exp(t.log_time[PASS] - t.log_time[0]);
+    prices.pass   = std::exp(t.log_time[PASS] - t.log_time[0]);
+    prices.second = std::exp(-t.log_time[0]);
     return prices;
 }
 

@@ -19,7 +19,8 @@ struct dspark_load {
 // In plain steps.
 struct dspark_prices {
     dspark_by_length step;
-    double           pass;  // of the draft model
+    double           pass;    // of the draft model
+    double           second;  // of the clock
 };
 
 // A Kalman filter on the logarithms of all the times. They move together with heat, battery and other programs, and

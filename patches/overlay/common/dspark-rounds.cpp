@@ -87,8 +87,12 @@ void dspark_rounds::run_model(std::vector<dspark_draft> & drafts, dspark_offers 
         const auto catch_up = [&](const dspark_draft & draft) {
             return model->catch_up(draft);
         };
-        if (pass == 0 && !std::all_of(drafts.begin(), drafts.end(), catch_up)) {
-            return give_up();
+        if (pass == 0) {
+            const int64_t catch_up_started_us = ggml_time_us();
+            if (!std::all_of(drafts.begin(), drafts.end(), catch_up)) {
+                return give_up();
+            }
+            scheduler.record_catch_up(seconds_since(catch_up_started_us));
         }
         const int64_t pass_started_us = ggml_time_us();
         if (!model->extend(drafts, model->is_stepwise() ? pass + 1 : n_tokens)) {

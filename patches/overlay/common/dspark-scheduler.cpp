@@ -16,6 +16,7 @@ constexpr double JUMP_PER_TOKEN = 0.004;  // the chance that the text changes in
 constexpr double JUMP_PER_REPLY = 0.15;
 constexpr double PROBE_SHARE    = 0.01;   // of the time, that probes may waste while drafting does not pay
 constexpr int    MAX_REST       = 18;     // tokens; two probes and their scores then fit in 48
+constexpr int    HOPELESS_REST  = 4096;   // tokens at most, where not even a good draft would pay
 constexpr double GOOD_CHANCE    = 0.88;   // of each token of a good draft
 constexpr double CLEAR_GAIN     = 1.1;
 constexpr double GOOD_MATCH     = 1.0;    // tokens gained by lookup, above which a probe waits
@@ -217,10 +218,11 @@ bool dspark_scheduler::would_a_good_draft_pay() const {
 }
 
 // A probe is a draft that is made to be scored. Each token that it gets right halves the rest after it, unless it is
-// the machine that keeps drafting from paying.
+// the machine that keeps drafting from paying. Then the rest grows until few replies need catching up on.
 bool dspark_scheduler::is_probe_due(const dspark_offers & offers) const {
-    const double thrifty    = prices.pass / PROBE_SHARE;
-    const double eager      = std::min<double>(MAX_REST, thrifty);
+    const double probe      = prices.pass + prices.second * catch_up_seconds;
+    const double thrifty    = std::min<double>(HOPELESS_REST, probe / PROBE_SHARE);
+    const double eager      = std::min<double>(MAX_REST, prices.pass / PROBE_SHARE);
     const bool   is_hopeful = would_a_good_draft_pay();
     size_t       n_ready    = 0;
     for (const dspark_offer & offer : offers) {

@@ -38,6 +38,9 @@ class dspark_scheduler {
 
     bool wants_pass(dspark_offers & offers, int n_passes_done);
 
+    // The time that the model took, before its first pass, to read what was written while it rested.
+    void record_catch_up(double seconds) { catch_up_seconds = seconds; }
+
     // Returns how many tokens to verify; 0 for a plain step.
     int choose(dspark_offers & offers);
 
@@ -87,7 +90,8 @@ class dspark_scheduler {
 
     int         max_length;
     dspark_pass pass;
-    unsigned    n_rounds = 0;
+    unsigned    n_rounds         = 0;
+    double      catch_up_seconds = 0.0;
     double      allowance;  // the time that may still be spent on trying unlikely lengths
 
     std::map<int, sequence>                  sequences;

@@ -26,7 +26,7 @@ class dspark_source {
     // Sees every batch that the target has run. `generating` is by sequence, and false during a prompt.
     virtual bool process(const common_batch & ran, const std::vector<bool> & generating) = 0;
 
-    // Takes in what was generated while the model rested. Unlike a pass, this is not timed.
+    // Takes in what was generated while the model rested. This is timed apart from the pass.
     virtual bool catch_up(const dspark_draft & draft) = 0;
 
     // Runs one pass, and appends its tokens to each proposal until that holds `n_tokens`.
