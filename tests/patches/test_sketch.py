@@ -1,16 +1,21 @@
 """The sketch of a draft's output head: what it finds, and that the engine reads it as the converter means it."""
 
+import os
+import platform
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import tiny
 from draft_log import DRAFTED, PROMPT
-from harness import dspark
+from harness import ROOT, dspark
 
 from dspark.convert import sketch
 from dspark.convert.conversion import convert
 from dspark.convert.weights import Weights
+from dspark.runtime.host.limits import processor_features
 from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.models.store import portable_gguf
 
@@ -43,6 +48,33 @@ def test_a_head_with_dead_rows_and_columns_gives_finite_estimates():
     head[:, :20], head[5000:] = 0, 0
     assert np.isfinite(estimates(head, head[:4])).all()
     assert np.isfinite(estimates(head * 0, head[:4])).all()
+
+
+@pytest.mark.parametrize("variant", ["avx2", "avx512vbmi", "neon"])
+def test_the_engines_estimates_match_the_reference(tmp_path, variant):
+    compiler, emulator = [os.environ.get("CXX", "c++")], []
+    if variant != "neon" and variant not in processor_features().split():
+        pytest.skip(f"needs a processor with {variant}")
+    if variant == "neon" and platform.machine() not in ("arm64", "aarch64"):
+        compiler, emulator = ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]
+        if not (os.environ.get("CI") or (shutil.which(compiler[0]) and shutil.which(emulator[0]))):
+            pytest.skip("needs an Arm processor, or the packages that .ci/run installs")
+    folder, program = ROOT / "patches/overlay/src", tmp_path / "sketch"
+    sources = [folder / "dspark-sketch.cpp", ROOT / "tests/native/sketch.cpp"]
+    subprocess.run([*compiler, "-std=c++17", "-O2", f"-I{folder}", *sources, "-o", program], check=True)
+
+    rng, n_blocks = np.random.default_rng(0), 11
+    for width, n_rows in ((256, 7), (144, 5), (128, 2)):
+        head = rng.standard_normal((n_blocks * sketch.BLOCK_TOKENS, width), np.float32)
+        hidden, made = rng.standard_normal((n_rows, width), np.float32), sketch.HeadSketch(Matrix(head))
+        header = np.array([width, n_blocks, n_rows, variant == "avx512vbmi"], np.int32)
+        sent = b"".join(part.tobytes() for part in (header, made.basis(), made.blocks(0, n_blocks), hidden))
+        scores = subprocess.run([*emulator, program], input=sent, capture_output=True, check=True).stdout
+        expected = estimates(head, hidden)
+        # An entry on the edge between two steps may round the other way.
+        np.testing.assert_allclose(
+            np.frombuffer(scores, "f4").reshape(n_rows, -1), expected, atol=0.02 * expected.std()
+        )
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ float scale_of(const char * block) {
     return value * 0x1p112f;
 }
 
-float dot_q8(const char * row, const int16_t * state, size_t n) {
+DSPARK_ALSO_AVX2 float dot_q8(const char * row, const int16_t * state, size_t n) {
     float sum = 0.0f;
     for (size_t start = 0; start < n; start += Q8_VALUES, row += 2 + Q8_VALUES) {
         int32_t block = 0;

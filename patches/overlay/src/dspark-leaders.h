@@ -8,6 +8,13 @@
 #include <functional>
 #include <vector>
 
+// These libraries are built for any x86 processor. AVX2 brings no fused multiply-add, so both copies give the same bits.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#    define DSPARK_ALSO_AVX2 __attribute__((target_clones("avx2", "default")))
+#else
+#    define DSPARK_ALSO_AVX2
+#endif
+
 // The rows of leading tokens lie far apart, so the processor cannot foresee them.
 inline void dspark_prefetch(const char * row, size_t n_bytes) {
 #if defined(__GNUC__) || defined(__clang__)
@@ -17,7 +24,7 @@ inline void dspark_prefetch(const char * row, size_t n_bytes) {
 #endif
 }
 
-inline float dspark_highest(const float * scores, int n) {
+DSPARK_ALSO_AVX2 inline float dspark_highest(const float * scores, int n) {
     constexpr int LANES = 64;
 
     float tops[LANES];
@@ -37,7 +44,8 @@ inline float dspark_highest(const float * scores, int n) {
 }
 
 // Calls visit(token), in order, for each score of at least `floor`.
-template <typename Visit> void dspark_each_leader(const float * scores, int n, float floor, Visit visit) {
+template <typename Visit>
+DSPARK_ALSO_AVX2 void dspark_each_leader(const float * scores, int n, float floor, Visit visit) {
     constexpr int RUN = 256;
 
     for (int start = 0; start < n; start += RUN) {
@@ -70,7 +78,7 @@ inline float dspark_floor_for(const float * scores, int n, int n_wanted) {
 }
 
 // The sum of e^(score - top) over the scores below `floor`, to about 1e-6 of itself. No score may be above `top`.
-inline double dspark_mass_below(const float * scores, int n, float floor, float top) {
+DSPARK_ALSO_AVX2 inline double dspark_mass_below(const float * scores, int n, float floor, float top) {
     constexpr int   LANES     = 256;
     constexpr float ROUNDER   = 12582912.0f + 127.0f;  // adding it leaves a float's biased exponent in the low bits
     constexpr float FAR_BELOW = -80.0f;                // in powers of two; no result may be denormal, which is slow

@@ -132,17 +132,21 @@ struct batch_rows_input : llm_graph_input_i {
     shortlist & list;
 };
 
-bool processor_reads_sketches() {
-#if defined(DSPARK_SKETCH_AVX2)
+bool processor_has(const char * name) {
     ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
     const auto         features =
         (ggml_backend_get_features_t) ggml_backend_reg_get_proc_address(cpu, "ggml_backend_get_features");
     for (const ggml_backend_feature * feature = features(cpu); feature->name; ++feature) {
-        if (strcmp(feature->name, "AVX2") == 0) {
+        if (strcmp(feature->name, name) == 0) {
             return true;
         }
     }
     return false;
+}
+
+bool processor_reads_sketches() {
+#if defined(DSPARK_SKETCH_AVX2)
+    return processor_has("AVX2");
 #elif defined(DSPARK_SKETCH_NEON)
     return true;
 #else
@@ -191,7 +195,7 @@ std::shared_ptr<const llama_dspark_shortlist> llama_dspark_use_shortlist(llama_c
 
     auto list          = std::make_shared<shortlist>();
     list->sketch       = { static_cast<int>(own.hparams.n_embd), row_of<float>(own.get_tensor(BASIS_NAME), 0),
-                           row_of<uint8_t>(blocks, 0) };
+                           row_of<uint8_t>(blocks, 0), processor_has("AVX512_VBMI") };
     list->head         = lender.output;
     list->n_candidates = n_candidates;
     list->rows.resize(cparams.n_batch);

@@ -15,6 +15,7 @@
 // This library is built for any x86 processor, and the caller checks for AVX2.
 #if defined(DSPARK_SKETCH_AVX2) && (defined(__GNUC__) || defined(__clang__))
 #    define DSPARK_SKETCH_TARGET __attribute__((target("avx2")))
+#    define DSPARK_SKETCH_VBMI   __attribute__((target("avx512f,avx512bw,avx512vbmi")))
 #else
 #    define DSPARK_SKETCH_TARGET
 #endif
@@ -28,6 +29,7 @@ constexpr int TABLE_BYTES  = dspark_sketch::TABLE_BYTES;
 constexpr int   ZERO_ENTRY     = 63;  // entries lie within this of it, so that two add up in a byte
 constexpr int   QUERIES_A_PASS = 4;   // as many as have their sums in registers
 constexpr int   BLOCKS_A_PASS  = 2;   // with the tables of a pass, they stay in the L1 cache
+constexpr int   PREFETCH_BYTES = 8192;  // about a pass ahead
 constexpr float MIDDLE_CODE    = 7.5f;
 
 struct query_units {
@@ -75,6 +77,7 @@ DSPARK_SKETCH_TARGET void sum_entries(const uint8_t * codes,
         both[q] = odd[q] = _mm256_setzero_si256();
     }
     for (int code = 0; code < n_codes; code += 2, codes += BLOCK_TOKENS, tables += 2 * TABLE_BYTES) {
+        _mm_prefetch(reinterpret_cast<const char *>(codes) + PREFETCH_BYTES, _MM_HINT_T1);
         const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i *>(codes));
         const __m256i low   = _mm256_and_si256(pairs, _mm256_set1_epi8(15));
         const __m256i high  = _mm256_and_si256(_mm256_srli_epi16(pairs, 4), _mm256_set1_epi8(15));
@@ -120,6 +123,53 @@ DSPARK_SKETCH_TARGET void sum_entries(const uint8_t * codes,
 #endif
 }
 
+#if defined(DSPARK_SKETCH_VBMI)
+// The same, four codes at a time: their tables fill one register.
+template <int N>
+DSPARK_SKETCH_VBMI void sum_entries_vbmi(const uint8_t * codes,
+                                         int             n_codes,
+                                         const uint8_t * tables,
+                                         size_t          query_bytes,
+                                         uint16_t        sums[][BLOCK_TOKENS]) {
+    const __m512i nibble      = _mm512_set1_epi8(15);
+    const __m512i low_tables  = _mm512_maskz_set1_epi8(~0ull << BLOCK_TOKENS, 2 * TABLE_BYTES);
+    const __m512i high_tables = _mm512_add_epi8(low_tables, _mm512_set1_epi8(TABLE_BYTES));
+
+    __m512i both[N], odd[N];
+    for (int q = 0; q < N; ++q) {
+        both[q] = odd[q] = _mm512_setzero_si512();
+    }
+    for (int code = 0; code < n_codes; code += 4, codes += 2 * BLOCK_TOKENS, tables += 4 * TABLE_BYTES) {
+        _mm_prefetch(reinterpret_cast<const char *>(codes) + PREFETCH_BYTES, _MM_HINT_T1);
+        const __m512i pairs = _mm512_loadu_si512(codes);
+        const __m512i low   = _mm512_or_si512(_mm512_and_si512(pairs, nibble), low_tables);
+        const __m512i high  = _mm512_or_si512(_mm512_and_si512(_mm512_srli_epi16(pairs, 4), nibble), high_tables);
+        for (int q = 0; q < N; ++q) {
+            const __m512i own = _mm512_loadu_si512(tables + q * query_bytes);
+            const __m512i entries =
+                _mm512_add_epi8(_mm512_permutexvar_epi8(low, own), _mm512_permutexvar_epi8(high, own));
+
+            both[q] = _mm512_add_epi16(both[q], entries);
+            odd[q]  = _mm512_add_epi16(odd[q], _mm512_srli_epi16(entries, 8));
+        }
+    }
+    for (int q = 0; q < N; ++q) {
+        const __m512i even = _mm512_sub_epi16(both[q], _mm512_slli_epi16(odd[q], 8));
+        _mm512_storeu_si512(sums[q], _mm512_add_epi16(_mm512_shuffle_i64x2(even, odd[q], _MM_SHUFFLE(1, 0, 1, 0)),
+                                                      _mm512_shuffle_i64x2(even, odd[q], _MM_SHUFFLE(3, 2, 3, 2))));
+    }
+}
+#endif
+
+template <int N> auto summer_for([[maybe_unused]] const dspark_sketch & sketch) {
+#if defined(DSPARK_SKETCH_VBMI)
+    if (sketch.has_vbmi && sketch.n_codes() % 4 == 0) {
+        return sum_entries_vbmi<N>;
+    }
+#endif
+    return sum_entries<N>;
+}
+
 template <int N>
 DSPARK_SKETCH_TARGET void estimate_block(const dspark_sketch & sketch,
                                          const uint8_t *       block,
@@ -133,13 +183,14 @@ DSPARK_SKETCH_TARGET void estimate_block(const dspark_sketch & sketch,
     float scales[BLOCK_TOKENS];
     memcpy(scales, block, sizeof(scales));
     uint16_t directions[N][BLOCK_TOKENS], groups[N][BLOCK_TOKENS];
-    sum_entries<N>(codes, N_DIRECTIONS, queries, query_bytes, directions);
-    sum_entries<N>(codes + N_DIRECTIONS / 2 * BLOCK_TOKENS, n_groups, queries + N_DIRECTIONS * TABLE_BYTES, query_bytes,
-                   groups);
+
+    const auto sum = summer_for<N>(sketch);
+    sum(codes, N_DIRECTIONS, queries, query_bytes, directions);
+    sum(codes + N_DIRECTIONS / 2 * BLOCK_TOKENS, n_groups, queries + N_DIRECTIONS * TABLE_BYTES, query_bytes, groups);
 
     for (int q = 0; q < N; ++q) {
         query_units units;
-        memcpy(&units, queries + (q + 1) * query_bytes - TABLE_BYTES, sizeof(units));
+        memcpy(&units, queries + q * query_bytes + sketch.n_codes() * TABLE_BYTES, sizeof(units));
         for (int token = 0; token < BLOCK_TOKENS; ++token) {
             scores[q * stride + token] =
                 units.direction * static_cast<int16_t>(directions[q][token] - N_DIRECTIONS * ZERO_ENTRY) +

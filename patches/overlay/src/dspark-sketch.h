@@ -16,13 +16,14 @@ struct dspark_sketch {
     int             width;
     const float *   basis;  // the columns' scales, and then the directions
     const uint8_t * blocks;
+    bool            has_vbmi = false;  // the processor has AVX-512 VBMI, which gives the same scores sooner
 
     int n_codes() const { return N_DIRECTIONS + width / GROUP; }
 
     size_t block_bytes() const { return BLOCK_TOKENS * (sizeof(float) + n_codes() / 2); }
 
-    // A query is what a hidden state becomes: its tables, and their two units.
-    size_t query_bytes() const { return (n_codes() + 1) * TABLE_BYTES; }
+    // A query is what a hidden state becomes: its tables, their two units, and padding to a cache line.
+    size_t query_bytes() const { return (n_codes() / 4 + 1) * 4 * TABLE_BYTES; }
 
     void make_query(const float * hidden, uint8_t * query) const;
 
