@@ -11,7 +11,7 @@ from dspark.runtime import paths
 from dspark.runtime.console import printable
 from dspark.runtime.engine.build import engine_folder, ready_made_engine, server_path
 from dspark.runtime.engine.gpu_build import gpu_engine_folder
-from dspark.runtime.engine.gpu_toolchain import Tool, compiler_tool, tools_for
+from dspark.runtime.engine.gpu_toolchain import Tool, compiler_tool, tool_warning, tools_for
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import free_space, human_size
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, has_module
@@ -96,6 +96,8 @@ def _gpu(backend: Backend, show_all: bool) -> Rows:
     else:
         yield from map(_tool, tools_for(backend))
         yield ["  Engine", f"not built yet: dspark build --backend {backend}"]
+    if warning := tool_warning(backend):
+        yield ["  Warning", warning]
     if backend in WITHOUT_OUR_KERNELS:
         yield ["  Models", "run from a copy in the portable form"]
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.progress import SILENT, Reporter
 
 WORK_BYTES = 600_000_000
+MACOS_FLAGS = ("-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON", "-DCMAKE_INSTALL_RPATH=@loader_path")
+"""macOS has no $ORIGIN, so libraries would be loaded from the work folder."""
 CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # the finished folder is moved
@@ -26,10 +29,12 @@ CMAKE_FLAGS = (
     "-DLLAMA_USE_PREBUILT_UI=OFF",  # it would download
     "-DLLAMA_OPENSSL=OFF",
     "-DGGML_METAL=OFF",
+    *(MACOS_FLAGS if sys.platform == "darwin" else ()),
 )
 PATCHED_FLAGS = (
     *CMAKE_FLAGS,
     "-DGGML_OPENMP=OFF",  # a step has hundreds of barriers, and OpenMP's each cost a system call
+    "-DGGML_BLAS=OFF",  # on macOS it would take prompts from our kernels, and round them differently
     "-DBUILD_SHARED_LIBS=ON",  # for the Python bindings; MinGW's default is off
     "-DCMAKE_PLATFORM_NO_VERSIONED_SONAME=ON",  # a wheel cannot hold links
 )

@@ -45,7 +45,11 @@ def compile_tree(
 
 def _run(command: list[str], work: Path, log: Path, update: Update) -> int:
     """Calls `update` several times a second, so that it can stop the build by raising."""
+    import ninja
+
     environment = os.environ | {
+        # The Vulkan backend starts a CMake of its own, which looks for Ninja there.
+        "PATH": os.pathsep.join(filter(None, (os.environ.get("PATH"), ninja.BIN_DIR))),
         "CCACHE_BASEDIR": str(work),  # lets ccache, if installed, share objects between builds
         "GIT_CEILING_DIRECTORIES": str(work),  # or llama.cpp takes an enclosing repository for its own
         "NINJA_STATUS": "[%f/%t] ",

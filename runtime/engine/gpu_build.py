@@ -14,7 +14,7 @@ from dspark.runtime.engine.build import (
     work_folder,
 )
 from dspark.runtime.engine.cmake import CompileError
-from dspark.runtime.engine.gpu_toolchain import architecture_flags, require_tools, tool_flags
+from dspark.runtime.engine.gpu_toolchain import architecture_flags, require_tools, tool_flags, tool_warning
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
 from dspark.runtime.host.backends import Backend, has_module
@@ -52,6 +52,8 @@ def build_for_gpu(backend: Backend, stock: bool = False, reporter: Reporter = SI
     if has_module(engine, backend):
         return engine
     require_tools(backend)
+    if warning := tool_warning(backend):
+        reporter.note(f"Warning: {warning} To compile again after that, delete {engine}")
     base, work = build(stock, reporter), gpu_work_folder(backend, stock)
     if not any(base.glob("*ggml-base.*")):
         raise DsparkError(

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ PREFIX_VARIABLES = ("CMAKE_PREFIX_PATH", "VULKAN_SDK", "CUDA_PATH", "ROCM_PATH",
 SYSTEM_PREFIXES = ("/usr/local/cuda", "/opt/rocm", "/usr/local", "/usr", "/opt/homebrew")
 OLDEST_VULKAN_HEADERS = 272
 """1.3.272 added the layer settings that llama.cpp uses. Debian 12 has 1.3.239."""
+INTEGER_DOT = "GL_EXT_integer_dot_product"
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,21 @@ def architecture_flags(backend: Backend) -> list[str]:
     """Without them, the compiler asks the GPU."""
     variable = {Backend.cuda: "CUDAARCHS", Backend.hip: "GPU_TARGETS"}.get(backend, "")
     return [f"-DCMAKE_{backend.upper()}_ARCHITECTURES={chosen}"] if (chosen := os.environ.get(variable)) else []
+
+
+def tool_warning(backend: Backend) -> str | None:
+    """For tools that compile the backend, but make it slow. llama.cpp's build leaves those kernels out in silence."""
+    if backend != Backend.vulkan or not (glslc := _program("glslc")):
+        return None
+    shader = f"#version 460\n#extension {INTEGER_DOT} : require\nvoid main() {{}}\n"
+    command = [str(glslc), "-fshader-stage=compute", "--target-env=vulkan1.3", "-o", "-", "-"]
+    result = subprocess.run(command, input=shader.encode(), capture_output=True, check=False)
+    if f"extension not supported: {INTEGER_DOT}".encode() not in result.stderr:
+        return None
+    return (
+        f"{glslc} cannot compile integer dot products, so the GPU gets kernels with several times the arithmetic. "
+        "Install the current Vulkan SDK or conda-forge's shaderc, and name its folder in CMAKE_PREFIX_PATH."
+    )
 
 
 def require_tools(backend: Backend) -> None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from dspark.runtime import paths
@@ -16,7 +17,9 @@ from dspark.runtime.lockfile import EngineSource, load_lockfile
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.proxies import normalize_proxy_variables
 
-NOT_COMPILED = ("benches", "docs", "examples", "media", "models", "tests")
+WEB_APP = ("ui/apps/chat/src", "ui/apps/chat/tests", "ui/lib")
+"""Its sources, which only npm reads. Their paths pass Windows' limit of 259 characters."""
+NOT_COMPILED = ("benches", "docs", "examples", "media", "models", "tests", *WEB_APP)
 
 
 def fetch_source(pin: EngineSource, reporter: Reporter = SILENT) -> Path:
@@ -33,31 +36,31 @@ def fetch_source(pin: EngineSource, reporter: Reporter = SILENT) -> Path:
 
 def _download(pin: EngineSource, archive: Path) -> None:
     with tempfile.TemporaryDirectory(dir=archive.parent) as scratch:
-        # Given the hash, pip checks the archive before it runs any of it to read its metadata.
-        requirement = Path(scratch, "requirement.txt")
+        requirement, downloaded = Path(scratch, "requirement.txt"), Path(scratch, archive.name)
         requirement.write_text(f"{pin.package}=={pin.version} --hash=sha256:{pin.sha256}\n")
-        command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-input", "--no-deps"]
+        command = [sys.executable, "-P", str(Path(__file__).with_name("pip_without_unpacking.py")), str(downloaded)]
+        command += ["download", "--quiet", "--no-input", "--no-deps", "--disable-pip-version-check"]
         command += ["--no-binary", pin.package, "--requirement", str(requirement), "--dest", scratch]
         normalize_proxy_variables()
-        environment = os.environ | {"SKBUILD_WHEEL_CMAKE": "false", "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+        environment = os.environ | {"TMPDIR": scratch}  # pip is stopped before it can tidy up
         result = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
 
-        downloaded = next(Path(scratch).glob("*.tar.gz"), None)
-        if result.returncode or not downloaded or sha256_of(downloaded) != pin.sha256:
+        if result.returncode or not downloaded.is_file() or sha256_of(downloaded) != pin.sha256:
             last_lines = "\n".join(result.stderr.strip().splitlines()[-5:])
             raise DsparkError(
                 f"pip could not download {pin.package} {pin.version} with its pinned hash:\n{last_lines}",
-                f"Check the connection and pip's settings, or save that source archive as {archive}.",
+                f"Check the connection and pip's settings, or save that source archive as {archive}.\n"
+                f"If another hash keeps arriving, the pin may be wrong. DSPARK_LOCK can name a corrected {paths.LOCK.name}.",
             )
         downloaded.replace(archive)
 
 
-def unpack_source(archive: Path, pin: EngineSource, tree: Path) -> None:
-    """Writes the pristine source to `tree`."""
-    unpack(archive, {pin.folder: tree})
+def unpack_source(archive: Path, pin: EngineSource, tree: Path, skipped: Sequence[str] = ()) -> None:
+    """Writes the pristine source to `tree`, without the folders in `skipped`."""
+    unpack(archive, {pin.folder: tree}, [f"{pin.folder}/{folder}" for folder in skipped])
 
 
-def unpack(archive: Path, destinations: dict[str, Path]) -> None:
+def unpack(archive: Path, destinations: dict[str, Path], skipped: Sequence[str] = ()) -> None:
     """Writes the named files and folders, which lie under the archive's top folder.
 
     `extractall` would restore their old times, and so hide a changed file from Ninja.
@@ -66,7 +69,7 @@ def unpack(archive: Path, destinations: dict[str, Path]) -> None:
         for member in tar:
             name = PurePosixPath(member.name.partition("/")[2])
             # .git is a submodule pointer that leads nowhere, and would make Ninja run CMake for ever.
-            if not member.isfile() or {".git", ".."} & set(name.parts):
+            if not member.isfile() or {".git", ".."} & set(name.parts) or any(map(name.is_relative_to, skipped)):
                 continue
             for wanted, destination in destinations.items():
                 if name.is_relative_to(wanted) and (content := tar.extractfile(member)):
@@ -104,11 +107,9 @@ def update_tree(tree: Path, is_patched: bool, reporter: Reporter = SILENT) -> No
     """Makes `tree` this release's source. Files that are the same keep their times, and so are not compiled again."""
     pin, fresh = load_lockfile().engine, tree.with_suffix(".partial")
     shutil.rmtree(fresh, ignore_errors=True)
-    unpack_source(fetch_source(pin, reporter), pin, fresh)
+    unpack_source(fetch_source(pin, reporter), pin, fresh, NOT_COMPILED)
     if is_patched:
         patch_source(fresh)
-    for folder in NOT_COMPILED:
-        shutil.rmtree(fresh / folder, ignore_errors=True)
 
     wanted = {file.relative_to(fresh) for file in fresh.rglob("*") if file.is_file()}
     for file in tree.rglob("*"):

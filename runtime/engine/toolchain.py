@@ -60,6 +60,7 @@ def compiler_flags(reporter: Reporter) -> list[str]:
         f"-DCMAKE_C_COMPILER={zig};cc",
         f"-DCMAKE_CXX_COMPILER={zig};c++",
         f"-DCMAKE_ASM_COMPILER={zig};cc",
+        f"-DCMAKE_RC_COMPILER={zig}",
         f"-DCMAKE_AR={zig}",
         f"-DCMAKE_USER_MAKE_RULES_OVERRIDE={rules}",
         # Zig gives each shared library a C++ runtime of its own, and they do not mix.

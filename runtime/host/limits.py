@@ -4,11 +4,13 @@ import math
 import os
 import platform
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 BYTES_PER_COMPILER = 1_500_000_000
+MACOS_SHARE = 2 / 3
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -70,6 +72,15 @@ def available_memory() -> int:
     import psutil
 
     return int(psutil.virtual_memory().available)
+
+
+def obtainable_memory() -> int:
+    """macOS keeps little memory free, and compresses other programs' when more is asked for."""
+    if sys.platform == "darwin":
+        import psutil
+
+        return max(available_memory(), int(MACOS_SHARE * psutil.virtual_memory().total))
+    return available_memory()
 
 
 def compile_jobs() -> int:

@@ -17,7 +17,7 @@ from dspark.runtime.launch.verdicts import Verdict, is_news, load_verdict, save_
 from dspark.runtime.models.store import portable_gguf
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import KvType, Launch
-from dspark.runtime.server.memory import fit_in_memory
+from dspark.runtime.server.memory import crowding_warning, fit_in_memory
 
 USING_CPU = "Using the CPU. dspark doctor says more."
 QUICK_TO_BUILD = (Backend.metal,)
@@ -155,4 +155,6 @@ def _with_notes(placed: Launch, reporter: Reporter) -> Launch:
         reporter.note(f"The free memory holds a context of {placed.context} tokens, with its {cache}.")
     elif placed.may_quantize_kv and placed.kv_type == KvType.q8_0:
         reporter.note(f"A context of {placed.context} tokens fits in memory only with a Q8_0 cache, so that is used.")
+    if warning := crowding_warning(placed):
+        reporter.note(warning)
     return placed

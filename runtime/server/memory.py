@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.host.limits import available_memory
+from dspark.runtime.host.limits import available_memory, obtainable_memory
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import embedding_bytes
 from dspark.runtime.modelfile.header import Header, read_header
@@ -31,7 +32,7 @@ FLAGS_THAT_SPARE_A_GPU = {"-ngl", "--gpu-layers", "--n-gpu-layers", "-nkvo", "--
 
 def memory_budget() -> int:
     if not (chosen := os.environ.get("DSPARK_MEMORY", "").strip()):
-        return available_memory()
+        return obtainable_memory()
     if not (size := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([MG])(i?)B?", chosen, re.IGNORECASE)):
         raise DsparkError(f"DSPARK_MEMORY={chosen} is not a size.", "Write it like 4GB or 500MB, or unset it.")
     return int(float(size[1]) * (1024 if size[3] else 1000) ** (2 if size[2] in "Mm" else 3))
@@ -127,6 +128,16 @@ def fit_in_memory(launch: Launch) -> Launch:
         f"{f'--ctx {fitting} would fit' if fitting > 0 else f'No context would fit. {smaller}'}. "
         f"Or close other programs, or {other_way}.",
     )
+
+
+def crowding_warning(launch: Launch) -> str | None:
+    """For a launch that fits only because macOS will make room."""
+    if sys.platform == "darwin" and (needed := memory_needed(launch)) > (available := available_memory()):
+        return (
+            f"Warning: {launch.name} needs up to {human_size(needed)} of memory, and {human_size(available)} is free. "
+            "macOS will compress or swap out other programs. If it is slow, close some or lower --ctx."
+        )
+    return None
 
 
 def count_fitting_together(launches: Sequence[Launch]) -> int:

@@ -35,6 +35,15 @@ def test_the_wheel_holds_the_patches_the_draft_and_the_notices(installed):
     assert {path.name for path in installed.glob("*.dist-info/licenses/*")} == {"LICENSE", "NOTICE"}
 
 
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a checkout")
+def test_a_checkout_as_git_makes_it_on_windows_installs_the_same_files(installed, tmp_path):
+    git = ["git", "-c", "core.symlinks=false", "-c", "core.autocrlf=true", "checkout-index", "--all"]
+    subprocess.run([*git, f"--prefix={tmp_path}/checkout/"], cwd=ROOT, check=True)
+    run("-m", "pip", "install", "--no-deps", "--no-compile", "--target", tmp_path / "site", tmp_path / "checkout")
+    for name in ("__init__.py", "models.lock", "convert/quantize/calibration.txt", "patches/README.md"):
+        assert (tmp_path / "site/dspark" / name).read_bytes() == (installed / "dspark" / name).read_bytes()
+
+
 def test_the_wheel_chats_outside_the_checkout(installed, engine, smol, tmp_path):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(installed)}}
     assert run("-c", "from dspark.runtime import paths; print(paths.PACKAGE)", **options).strip() == str(

@@ -35,19 +35,23 @@ static void set_length(common_params & params, const std::string & value) {
 }
 
 static void wait_until_stdin_closes() {
-    // a router's child gets its commands there, which must stay unread
-    if (std::getenv("LLAMA_SERVER_ROUTER_PORT")) {
 #ifdef _WIN32
-        while (PeekNamedPipe(GetStdHandle(STD_INPUT_HANDLE), nullptr, 0, nullptr, nullptr, nullptr)) {
+    // a thread that is blocked in read() can hang a DLL that loads later
+    if (HANDLE input = GetStdHandle(STD_INPUT_HANDLE); GetFileType(input) == FILE_TYPE_PIPE) {
+        while (PeekNamedPipe(input, nullptr, 0, nullptr, nullptr, nullptr)) {
             Sleep(100);
         }
+        return;
+    }
 #else
+    // a router's child gets its commands there, which must stay unread
+    if (std::getenv("LLAMA_SERVER_ROUTER_PORT")) {
         pollfd input = { 0, POLLHUP, 0 };
         while (poll(&input, 1, -1) < 0 && errno == EINTR) {
         }
-#endif
         return;
     }
+#endif
     // not stdio, whose lock would keep exit() waiting
     char byte;
     for (auto n = read(0, &byte, 1); n > 0 || (n < 0 && errno == EINTR); n = read(0, &byte, 1)) {

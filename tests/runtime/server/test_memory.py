@@ -1,7 +1,9 @@
 """The size of the context and the type of its cache, and the memory that they need."""
 
 import re
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +13,8 @@ from harness import dspark, refusal
 from dspark.convert.conversion import convert
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.host import limits
+from dspark.runtime.launch.backend import on_cpu
 from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.server.command import server_command
@@ -135,3 +139,19 @@ def test_a_head_size_that_q8_0_cannot_hold(engine, long, monkeypatch):
     monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(long)) / 1e6 - 1}MB")
     with pytest.raises(DsparkError, match="would fit"):
         prepared(long)
+
+
+def test_a_mac_with_little_free_memory_gets_a_warning_and_not_a_refusal(engine, long, monkeypatch, capsys):
+    launch = prepared(long)
+    needed = memory_needed(launch)
+    monkeypatch.setattr(limits, "_proc_field", lambda *_: None)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2 * needed, available=1000))
+    with pytest.raises(DsparkError, match="is available"):
+        on_cpu(launch, REPORTER)
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    assert on_cpu(launch, REPORTER) == launch
+    assert "macOS will compress" in capsys.readouterr().err
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=needed // 2, available=1000))
+    with pytest.raises(DsparkError, match="is available"):
+        on_cpu(launch, REPORTER)
