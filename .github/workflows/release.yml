@@ -1,4 +1,4 @@
-# Platform wheels that hold the engine. Checked with actionlint, and not yet run.
+# Platform wheels that hold the engine, and a first run from source. Checked with actionlint, and not yet run.
 name: release
 
 on:
@@ -9,46 +9,76 @@ on:
 permissions:
   contents: read
 
+defaults:
+  run:
+    shell: bash
+
+env:
+  QUESTION: What is the capital of France?
+
 jobs:
   wheel:
     strategy:
       fail-fast: false
       matrix:
-        os: [ubuntu-22.04, ubuntu-22.04-arm, macos-14, windows-2022]
+        include:
+          # A wheel needs a glibc as new as the one that it was built with, and Debian 12's is older than the runner's.
+          - { os: ubuntu-24.04, container: "python:3.11-bookworm" }
+          - { os: ubuntu-24.04-arm, container: "python:3.11-bookworm" }
+          - { os: macos-15 }
+          - { os: windows-2025 }
     runs-on: ${{ matrix.os }}
-    defaults:
-      run:
-        shell: bash
+    container: ${{ matrix.container }}
     env:
       PYTHONUTF8: "1"
     steps:
-      - run: git config --global core.symlinks true
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        if: ${{ !matrix.container }}
         with:
           python-version: "3.11"
-      - uses: actions/setup-node@v4
-        with:
-          node-version: "24"
       - run: python -m pip install . wheel
       - name: Build the wheel
         run: python tools/platform_wheel.py
-      - name: Chat from a clean environment
+      - name: Chat from a clean environment, without the compiler's libraries on the PATH
         run: |
           python -m venv "$RUNNER_TEMP/clean"
           programs=$(dirname "$(ls "$RUNNER_TEMP"/clean/*/activate)")
           "$programs/python" -m pip install dist/*.whl
           cd "$RUNNER_TEMP"
-          "$programs/dspark" chat demo -p "What is the capital of France?" --temperature 0 </dev/null | grep Paris
+          PATH="$programs" "$programs/dspark" chat demo -p "$QUESTION" --temperature 0 </dev/null | grep Paris
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
           path: dist/*.whl
 
+  first-run:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: macos-15, compiler: system }
+          - { os: windows-2025, compiler: system }
+          - { os: windows-2025, compiler: none }
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/checkout@v5
+      - name: The README's command
+        run: pipx install .
+      - name: Chat
+        env:
+          COMPILER: ${{ matrix.compiler }}
+        run: |
+          dspark=$(command -v dspark)
+          path=$PATH
+          [ "$COMPILER" = system ] || path=$(dirname "$dspark")
+          PATH="$path" "$dspark" chat demo -p "$QUESTION" --temperature 0 </dev/null | grep Paris
+
   attach:
-    if: github.ref_type == 'tag'
+    # The draft release gets the wheels that were built, even if another platform has failed.
+    if: ${{ !cancelled() && github.ref_type == 'tag' }}
     needs: wheel
-    runs-on: ubuntu-22.04
+    runs-on: ubuntu-24.04
     permissions:
       contents: write
     steps:
