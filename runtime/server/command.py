@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -14,12 +15,13 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash, whole_file
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
 from dspark.runtime.modelfile.draft_match import spec_type
+from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.modelfile.embedding import Embedding
 from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
 """For measurements and the bindings. The commands' default is auto."""
-VENDOR_SAMPLING = ("--temp", "1.0", "--top-p", "0.95", "--top-k", "0", "--min-p", "0")
+VENDOR_SAMPLING = {"temp": "1.0", "top-p": "0.95", "top-k": "0", "min-p": "0"}
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
 REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
 REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
@@ -139,9 +141,22 @@ def _batch_flags(launch: Launch) -> dict[str, str]:
     return flags
 
 
+def _sampling_flags(model: Path) -> dict[str, str]:
+    """The engine takes a file's own settings only where it is given no flag. It also reports a file that is unreadable."""
+    own = {}
+    with suppress(DsparkError, OSError):
+        own = read_header(model, brief=True).fields
+    return {
+        flag: value
+        for flag, value in VENDOR_SAMPLING.items()
+        if f"general.sampling.{flag.replace('-', '_')}" not in own
+    }
+
+
 def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     flags = {"model": str(launch.target)} | _device_flags(engine, launch) | _batch_flags(launch)
     flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
+    flags |= _sampling_flags(launch.target)
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
     flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
     if launch.draft:
@@ -166,7 +181,7 @@ def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     if launch.origins:
         flags += ["--cors-headers", "*, Authorization", "--no-cors-credentials"]  # to a browser, * leaves that one out
     flags += ["--parallel", str(launch.parallel), "--kv-unified"]
-    flags += [*VENDOR_SAMPLING, *REPLY_BOUNDS]
+    flags += REPLY_BOUNDS
     # Fitting loads every model twice. A warm-up only delays the first request, but it shows at once if a GPU fails.
     flags += ["--fit", "off", *([] if any(each.gpu for each in launches) else ["--no-warmup", "--lazy-mode", "on"])]
     flags += ["--poll", "2"]  # at llama.cpp's own, threads spin on long after a reply
