@@ -1,0 +1,198 @@
+// Feeds the inputs that fuzz.py made to one of our parsers. Their sources are compiled here, with the sanitizers.
+#include "common/dspark-matcher.cpp"
+#include "common/dspark-pattern.cpp"
+#include "common/dspark-regex.cpp"
+#include "common/dspark-schema.cpp"
+#include "common/json-schema-to-grammar.cpp"
+#include "common/json-schema.cpp"
+#include "common/parsers/dspark-minicpm5.cpp"
+#include "src/dspark-automaton.cpp"
+#include "src/dspark-gbnf.cpp"
+#include "src/dspark-grammar.cpp"
+#include "src/dspark-split.cpp"
+#include "src/dspark-tokenize.cpp"
+#include "tools/server/dspark-apis/arguments.cpp"
+#include "tools/server/dspark-prompt-store.cpp"
+#include "tools/server/dspark-text.cpp"
+
+#include <iostream>
+
+static const llama_vocab * qwen;
+
+static bool is_utf8(const std::string & text) {
+    return common_unicode_cpts_to_utf8(unicode_cpts_from_utf8(text)) == text;
+}
+
+static std::string text_of(const llama_tokens & tokens) {
+    std::string text;
+    for (const llama_token token : tokens) {
+        text += qwen->token_to_piece(token);
+    }
+    return text;
+}
+
+// Each returns whether the input was accepted, so that a run which only meets refusals shows.
+
+static bool fuzz_splitter(const std::string & text) {
+    const std::vector<std::string> all[] = {
+        { R"(\p{N}{1,3})", llama3_pattern(R"(\p{N}+)") },
+        { R"(\p{N})", GPT2_PATTERN },
+        { llama3_pattern(R"(\p{N}{1,3})") },
+    };
+    for (const auto & patterns : all) {
+        llama_tokens tokens;
+        GGML_ASSERT(dspark_tokenize(*qwen, patterns, text, tokens));
+        GGML_ASSERT(text_of(tokens) == common_unicode_cpts_to_utf8(unicode_cpts_from_utf8(text)));
+    }
+    return true;
+}
+
+static bool fuzz_message(const std::string & text) {
+    static const dspark_text fresh(qwen);
+
+    dspark_text                  marker = fresh;
+    common_chat_templates_inputs inputs;
+    inputs.messages.resize(1);
+    inputs.messages[0].content = text;
+    inputs.messages[0].tool_calls.push_back({ "name", text, "id" });
+    inputs.tools.push_back({ "name", text, text });
+    marker.mark(inputs);
+
+    const std::string & marked = inputs.messages[0].content;
+    GGML_ASSERT(dspark_text::unmarked(marked) == text);
+    const json prompt = marker.prompt(marked);
+    for (const llama_token token : prompt.is_array() ? prompt.get<llama_tokens>() : qwen->tokenize(marked, false, true)) {
+        GGML_ASSERT(!qwen->is_control(token));
+    }
+    return true;
+}
+
+static bool fuzz_call(const std::string & text) {
+    static const common_chat_parser_params params = [] {
+        autoparser::generation_params inputs;
+        inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+        inputs.tools            = json::parse(R"([{"type": "function", "function": {"name": "f", "parameters": {"properties":
+            {"text": {"type": "string"}, "list": {"type": "array"}, "either": {"type": ["string", "number", "null"]}}}}}])");
+        common_chat_parser_params made;
+        made.format            = COMMON_CHAT_FORMAT_PEG_NATIVE;
+        made.generation_prompt = common_chat_input("<|im_start|>assistant\n");
+        made.parser            = dspark_minicpm5_parser(inputs);
+        return made;
+    }();
+    if (!is_utf8(text)) {
+        return false;
+    }
+    common_chat_parse(common_chat_input(text.substr(0, text.size() / 2)), true, params);
+    const common_chat_msg reply = common_chat_parse(common_chat_input(text), false, params);
+    for (const auto & call : reply.tool_calls) {
+        GGML_ASSERT(dspark_apis::mended_arguments(call.arguments).is_object());
+    }
+    return !reply.tool_calls.empty();
+}
+
+static bool fuzz_arguments(const std::string & text) {
+    dspark_apis::custom_input(text);
+    GGML_ASSERT(dspark_apis::finished_arguments(text).is_object());
+    return !dspark_apis::mended_arguments(text).contains("arguments");
+}
+
+// The input says how to damage a good file: pairs of a place and a byte, where byte 0 cuts the file there.
+static bool fuzz_prompt_file(const std::string & damage) {
+    common_params params;
+    params.dspark.prompt_dir     = "prompts";
+    params.dspark.prompt_dir_mib = 1;
+    fs::remove_all("prompts");
+
+    const dspark_prompt_store store(params);
+    const llama_tokens        tokens = { 1, 2, 3, 4, 5 };
+    store.keep(tokens, [](const std::string & file) { return bool(std::ofstream(file) << "a slot's state"); });
+    const fs::path file = store.find(tokens, 5).value().file;
+
+    std::ifstream     in(file, std::ios::binary);
+    const std::string good(std::istreambuf_iterator<char>(in), {});
+    std::string       bad = good;
+    for (size_t at = 0; at + 1 < damage.size() && !bad.empty(); at += 2) {
+        const size_t place = uint8_t(damage[at]) % bad.size();
+        damage[at + 1] ? void(bad[place] = damage[at + 1]) : bad.resize(place);
+    }
+    std::ofstream(file, std::ios::binary) << bad;
+
+    bool is_accepted = true;
+    try {
+        store.check(file);
+    } catch (const std::runtime_error &) {
+        is_accepted = false;
+    }
+    is_accepted &= store.find(tokens, 1).has_value();
+    GGML_ASSERT(is_accepted == (bad == good));
+    return is_accepted;
+}
+
+// Whatever a sampler allows, it must then accept.
+static void follow_grammar(llama_sampler * sampler) {
+    static std::mt19937 random(0);
+    for (int step = 0; step < 20; step++) {
+        std::vector<llama_token_data> data;
+        for (int i = 0; i < 300; i++) {
+            data.push_back({ llama_token(i < 256 ? i : random() % qwen->n_tokens()), 0, 0 });
+        }
+        std::shuffle(data.begin(), data.end(), random);
+        llama_token_data_array candidates = { data.data(), data.size(), -1, false };
+        llama_sampler_apply(sampler, &candidates);
+        const auto allowed = std::find_if(data.begin(), data.end(), [](const auto & token) { return token.logit == 0; });
+        if (allowed == data.end()) {
+            return;
+        }
+        llama_sampler_accept(sampler, allowed->id);
+    }
+}
+
+static bool fuzz_grammar(const std::string & text) try {
+    follow_grammar(llama_sampler_ptr(dspark_sampler_init_grammar(qwen, text, false, {}, {})).get());
+    return true;
+} catch (const std::invalid_argument & refusal) {
+    GGML_ASSERT(std::string(refusal.what()).find("does not fit") == std::string::npos);
+    return false;
+}
+
+static bool fuzz_schema(const std::string & text) {
+    std::string grammar;
+    try {
+        grammar = json_schema_to_grammar(json::parse(text));
+    } catch (const std::invalid_argument &) {
+        return false;
+    } catch (const common_json_error &) {
+        return false;
+    }
+    return fuzz_grammar(grammar);
+}
+
+static bool fuzz_pattern(const std::string & text) try {
+    common_chat_schema_string string;
+    string.pattern = text;
+    GGML_ASSERT(fuzz_grammar("root ::= " + dspark_patterns().grammar(string)));
+    return true;
+} catch (const std::invalid_argument &) {
+    return false;
+}
+
+// Each input is a line with its length, and then its bytes. Prints a 0 or a 1 for each, as soon as it has passed.
+int main(int, char ** arguments) {
+    llama_log_set([](ggml_log_level, const char *, void *) {}, nullptr);
+    common_log_set_verbosity_thold(-1);
+    llama_model_params params = llama_model_default_params();
+    params.vocab_only         = true;
+    const llama_model_ptr model(llama_model_load_from_file(arguments[2], params));
+    qwen = llama_model_get_vocab(model.get());
+
+    const std::map<std::string, bool (*)(const std::string &)> targets = {
+        { "splitter", fuzz_splitter },   { "message", fuzz_message },         { "call", fuzz_call },
+        { "arguments", fuzz_arguments }, { "prompt-file", fuzz_prompt_file }, { "grammar", fuzz_grammar },
+        { "schema", fuzz_schema },       { "pattern", fuzz_pattern },
+    };
+    for (size_t length; std::cin >> length;) {
+        std::string input(length, 0);
+        std::cin.ignore().read(input.data(), length);
+        std::cout << targets.at(arguments[1])(input) << std::flush;
+    }
+}
