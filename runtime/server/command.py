@@ -15,8 +15,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash, whole_file
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend, Gpu, has_module
 from dspark.runtime.modelfile.draft_match import spec_type
-from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.modelfile.embedding import Embedding
+from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.models.resolve import Source
 
 DEFAULT_CONTEXT = 8192
