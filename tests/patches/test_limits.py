@@ -7,6 +7,7 @@ import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import tiny
 from api_calls import ASK, CHAT
@@ -30,6 +31,17 @@ def refusal_of(call, *arguments, **fields):
 
 def as_schema(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def test_refused_messages_leave_little_memory_behind(serve, small):
+    def send(_):
+        return refusal_of(server.chat, "the cat sat on a mat. " * 185_000, 1)
+
+    with serve(small.target, None, threads=1, context=1024) as server, ThreadPoolExecutor(4) as pool:
+        engine = psutil.Process(server.engine.process.pid)
+        before = engine.memory_info().rss
+        assert all("context" in message for message in pool.map(send, range(4)))
+        wait_for(lambda: engine.memory_info().rss - before < 120e6, seconds=10)
 
 
 def test_a_reply_obeys_its_pattern(server):

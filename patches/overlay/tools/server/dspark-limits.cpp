@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#ifdef __GLIBC__
+#    include <malloc.h>
+#endif
+
 static void require_limit(bool is_kept, const char * refusal) {
     if (!is_kept) {
         throw std::invalid_argument(refusal);
@@ -50,4 +54,13 @@ void dspark_check_limits(task_params & params, const json & request, size_t n_pr
     // Their memory is taken at once. No sampler sees more than a prompt and a reply.
     sampling.penalty_last_n     = std::min(sampling.penalty_last_n, 2 * n_ctx);
     sampling.dry_penalty_last_n = std::min(sampling.dry_penalty_last_n, 2 * n_ctx);
+}
+
+// Once glibc has seen a large block, it keeps up to 64 MB for every thread. The threshold is above a sampler's list of
+// tokens, which is copied too often to be mapped each time.
+void dspark_release_large_blocks() {
+#ifdef __GLIBC__
+    mallopt(M_MMAP_THRESHOLD, 3200 << 10);
+    mallopt(M_TRIM_THRESHOLD, 8 << 20);
+#endif
 }

@@ -5,3 +5,6 @@
 
 // Throws std::invalid_argument with the cause. Each of a request's prompts gets a copy of the settings.
 void dspark_check_limits(task_params & params, const json & request, size_t n_prompts, int n_ctx);
+
+// Has the memory of a large request go back to the system when the request ends.
+void dspark_release_large_blocks();

@@ -1,5 +1,6 @@
 #include "routes.h"
 
+#include "dspark-limits.h"
 #include "embeddings.h"
 #include "errors.h"
 #include "ollama.h"
@@ -182,6 +183,8 @@ server_http_res_ptr page(const inner_server & server, const server_http_req & ou
 }  // namespace
 
 void set_up_routes(server_http_context & http, server_routes & routes, const common_params & params, catcher catching) {
+    dspark_release_large_blocks();
+
     const auto server  = std::make_shared<const inner_server>(routes, params);
     const auto serving = [server](const action & act) -> handler {
         return [server, act](const server_http_req & outer) {
