@@ -25,6 +25,10 @@ void stop_replies() {
     is_stopping = true;
 }
 
+bool are_replies_stopped() {
+    return is_stopping;
+}
+
 json inner_route::ask(const server_http_req & outer, const json & body) const {
     exchange response(*this, outer, body.dump_safe());
     response.pass_on();

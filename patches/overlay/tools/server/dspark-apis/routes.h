@@ -15,5 +15,6 @@ void set_up_routes(server_http_context & http, server_routes & routes, const com
 
 // Ends every running and waiting request with an error. Safe in a signal handler.
 void stop_replies();
+bool are_replies_stopped();
 
 }  // namespace dspark_apis
