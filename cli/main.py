@@ -18,7 +18,7 @@ from dspark.runtime.errors import DsparkError
 COMMANDS = {
     "chat": "chat.command:chat",
     "serve": "commands.serve:serve",
-    "launch": "agents.command:launch",
+    "launch": "commands.launch:launch",
     "ps": "commands.servers:ps",
     "stop": "commands.servers:stop",
     "fetch": "commands.models:fetch",
@@ -73,9 +73,8 @@ def _app(first_argument: str | None) -> typer.Typer:
     for name in [first_argument] if first_argument and is_known else [*COMMANDS, *ALIASES]:
         module, function = COMMANDS[ALIASES.get(name, name)].split(":")
         command = getattr(importlib.import_module(f"dspark.cli.{module}"), function)
-        first_sentence = (
-            " ".join((command.__doc__ or "").split()).partition(". ")[0].rstrip(".")
-        )  # or the list would cut it off
+        # Typer's own summary would be cut off at the terminal's width.
+        first_sentence = " ".join((command.__doc__ or "").split()).partition(". ")[0].rstrip(".")
         summary = f"The same as {ALIASES[name]}." if name in ALIASES else f"{first_sentence}."
         app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else Command, short_help=summary)(command)
     return app
@@ -90,7 +89,7 @@ def _exit_on_signal(number: int, frame: FrameType | None) -> None:
 
 
 def _fill_closed_streams() -> None:
-    """Or the next file to be opened would take a closed stream's number, and get what is written to it."""
+    """Opens the null device for each closed standard stream, so that no file takes its number and its output."""
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: SIM115

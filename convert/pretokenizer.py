@@ -31,7 +31,7 @@ NAMES: dict[tuple[str | None, ...], str] = {
     (words_with(r"\p{N}"),): "qwen2",
     (GPT2_WORDS,): "gpt-2",
 }
-"""By the patterns that the text is split on, in order."""
+"""llama.cpp's name for each sequence of patterns that text is split on."""
 
 
 def _steps(node: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ MIDDLE_CODE, LARGEST_ENTRY = 7.5, 63
 FEWEST_TOKENS = 8192
 """A smaller head is cheap as it is."""
 SAMPLE_RUNS = 512
-"""Of BLOCK_TOKENS rows each, spread over the vocabulary."""
+"""The sample has this many runs of BLOCK_TOKENS rows, spread over the vocabulary."""
 BLOCKS_AT_ONCE = 4
 TINY = np.float32(1e-20)
 

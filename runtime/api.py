@@ -52,7 +52,9 @@ def _name(model: Model) -> str:
 
 
 @contextmanager
-def serve(*models: Model, engine_arguments: Sequence[str] = (), **options: Unpack[ServeOptions]) -> Iterator[Server]:
+def serve(
+    *models: Model, engine_arguments: Sequence[str] = (), ui: bool | None = None, **options: Unpack[ServeOptions]
+) -> Iterator[Server]:
     """Runs a server with the models and their drafts until the block ends. Its `url` suits any OpenAI client.
 
     It listens on a free loopback port, unless `host` and `port` say otherwise. Other options that are not given come
@@ -74,7 +76,7 @@ def serve(*models: Model, engine_arguments: Sequence[str] = (), **options: Unpac
     own |= load_settings(names[0], own, **{"host": LOOPBACK, "port": 0} | given)
     own["api_key_file"] = own["api_key_file"] and Path(own["api_key_file"])
 
-    launches, address = prepare_serving(runs, REPORTER, extra=list(map(str, engine_arguments)), **own)
+    launches, address = prepare_serving(runs, REPORTER, extra=list(map(str, engine_arguments)), ui=ui, **own)
     with (
         tempfile.TemporaryDirectory() as scratch,
         start(launches, REPORTER, address, Path(scratch, "engine.log")) as (_, server),

@@ -29,7 +29,7 @@ def short_hash(*parts: object) -> str:
 
 
 def free_space(folder: Path) -> int:
-    """On the disk where the folder is, or would be."""
+    """The free bytes on the folder's disk. The folder need not exist yet."""
     return shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
 
 

@@ -8,7 +8,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 WIDTH, VOCAB, LAYERS, RANK, MASK = 256, 320, 3, 64, 100
 TAPS = [0, 2]
-IM_START, IM_END, THINK_END = 300, 301, 3
+IM_START, IM_END = 300, 301
 SHAPE = {
     "hidden_act": "silu",
     "hidden_size": WIDTH,

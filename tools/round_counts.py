@@ -19,7 +19,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.launch.gpu import open_gpu
-from dspark.runtime.measure.baseline import Setting, Stock
+from dspark.runtime.measure.baseline import Stock, StockSetting
 from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
 from dspark.runtime.server.process import run_server
@@ -71,7 +71,7 @@ def main() -> None:
         engine=gpu.engine,
         gpu=gpu,
     )
-    commands = ((stock.command(Setting("draft-dspark", 7)), True), (server_command(ours), False))
+    commands = ((stock.command(StockSetting("draft-dspark", 7)), True), (server_command(ours), False))
 
     with tempfile.TemporaryDirectory() as scratch:
         library, totals = Path(scratch, "count_calls.so"), Path(scratch, "totals")

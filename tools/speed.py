@@ -27,7 +27,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
-from dspark.runtime.measure.baseline import PLAIN, Setting, Stock
+from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting
 from dspark.runtime.measure.prompts import Prompt, Question
 from dspark.runtime.measure.stats import Ratio, tokens_per_round
 from dspark.runtime.measure.timing import first_token, prompt_speed, timed_reply
@@ -42,7 +42,7 @@ ACCEPTANCE = {
     "5.52": VENDOR_RATES,
     "2.15": "0.55,0.29,0.15,0.08,0.04,0.02,0.02",
 }
-STOCK_DRAFT = Setting("draft-dspark", 3)
+STOCK_DRAFT = StockSetting("draft-dspark", 3)
 STOCK_PLAIN = ("stock Q4_0", "stock Q4_K_M")
 READERS = (*STOCK_PLAIN, "draft at 4.05")
 PROMPT_TOKENS = 256

@@ -14,8 +14,6 @@ from dspark.cli.bench.plot import check_plot_path, write_plot
 from dspark.cli.bench.table import describe
 from dspark.cli.bench.verdict import verdict
 from dspark.runtime.console import REPORTER
-from dspark.runtime.engine.build import build
-from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
@@ -23,8 +21,7 @@ from dspark.runtime.host.memory import memory_bandwidth
 from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.start import settle_backend
 from dspark.runtime.measure.backends import on_each_backend, remember_order
-from dspark.runtime.measure.baseline import Stock, known_flags
-from dspark.runtime.measure.baseline_files import stock_files
+from dspark.runtime.measure.baseline_files import prepare_stock
 from dspark.runtime.measure.bench import Bench, Entry
 from dspark.runtime.measure.peers import connect, parse_peers
 from dspark.runtime.measure.prompts import load_prompts, questions
@@ -102,7 +99,7 @@ def bench(
     launches = _with_distinct_names([launch for group in groups for launch in group])
     if arguments.is_simulated(extra) and not all(launch.draft for launch in launches):
         raise DsparkError("Simulated acceptance needs a draft for every model.", "Give one with --draft.")
-    entries = [Entry(launch, _stock(launch) if stock else None) for launch in launches]
+    entries = [Entry(launch, prepare_stock(launch, REPORTER) if stock else None) for launch in launches]
     entries[0] = replace(entries[0], peers=peers)
 
     REPORTER.note(f"Measuring for about {seconds:g} s. Other busy programs will disturb it.")
@@ -147,14 +144,3 @@ def _with_distinct_names(launches: Sequence[Launch]) -> list[Launch]:
         replace(launch, name=f"{launch.name} #{place}") if names.count(launch.name) > 1 else launch
         for place, launch in enumerate(launches, 1)
     ]
-
-
-def _stock(launch: Launch) -> Stock:
-    engine = build_for_gpu(launch.backend, True, REPORTER) if launch.gpu else build(stock=True, reporter=REPORTER)
-    target, draft = stock_files(engine, launch, REPORTER)
-    known = known_flags(engine)
-    if unknown := [flag for flag in arguments.flags(launch.extra) if flag not in known]:
-        REPORTER.note(f"Stock llama.cpp runs without {', '.join(unknown)}, which it does not have.")
-    extra = arguments.keeping(launch.extra, known.__contains__)
-    extra = ["--device", launch.gpu.device, *extra] if launch.gpu else extra
-    return Stock(engine, target, draft, launch.lookup, launch.context, launch.threads, extra)

@@ -19,7 +19,7 @@ SETTINGS = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.rig
 
 
 def check_plot_path(path: Path) -> None:
-    """Before the minutes of measuring."""
+    """Refuses a path that cannot be written, before minutes are spent on measuring."""
     if path.suffix[1:].lower() not in FORMATS or path.is_dir():
         raise DsparkError(f"--plot {path} does not name a picture.", "Give a file that ends in .png, .svg or .pdf.")
     if not path.absolute().parent.is_dir():

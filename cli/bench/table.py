@@ -32,7 +32,7 @@ def find_cell(cells: list[Report], kind: str | None, temperature: int | None) ->
 
 
 def kinds_of(models: list[Report]) -> list[str | None]:
-    """None, for all, comes last, and alone if there is one kind."""
+    """The kinds of prompt, and then None, which stands for all of them. A single kind is not listed."""
     named = dict.fromkeys(cell["kind"] for model in models for cell in model["runners"][0]["replies"] if cell["kind"])
     return [*named, None] if len(named) > 1 else [None]
 
@@ -72,7 +72,7 @@ def _rows(models: list[Report]) -> Iterator[Row]:
         return [label, *(cell for model in models for cell in _speeds(model, kind, temperature))]
 
     def row(label: str, figure: Callable[[Report], str], count: Callable[[Report], int] | None = None) -> Row:
-        """Of what only the servers that we start can show."""
+        """A row whose figure exists only for the servers that we start, and not for peers."""
         cells = [label]
         for model in models:
             own = [str(count(model["runners"][0])) if count else "", *map(figure, model["runners"])]

@@ -193,9 +193,8 @@ class SlashCommands:
             return flag_name(name), f"{values[name]}"
         if name in ("seed", "max_tokens"):
             return flag_name(name), "random (default)" if name == "seed" else "no limit (default)"
-        return flag_name(
-            name
-        ), f"{self.session.properties()['default_generation_settings']['params'][name]:g} (default)"
+        defaults = self.session.properties()["default_generation_settings"]["params"]
+        return flag_name(name), f"{defaults[name]:g} (default)"
 
     def _save(self, argument: str) -> None:
         if not (name := _without_quotes(argument) or self.chat_name):

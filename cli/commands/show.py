@@ -11,7 +11,7 @@ from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.launch.prepare import context_for
+from dspark.runtime.launch.prepare import context_for, draft_for
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_dspark_draft, is_ordinary_draft
@@ -33,7 +33,7 @@ Rows = dict[str, str]
 def show(settings_for: options.SettingsFor, model: options.ModelArgument = DEFAULT_MODEL) -> None:
     """Show a model's type, context, draft, template features and memory. Downloads no model."""
     settings, found = settings_for(model), find_model(model)
-    draft = find_model(settings.draft).source if settings.draft else None if settings.no_draft else found.draft
+    draft = draft_for(found, settings)
     if is_ready := _is_ready(found.source, found.target):
         rows = _file_rows(found, draft, settings)
     else:

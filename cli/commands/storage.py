@@ -13,8 +13,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.lockfile import Lockfile, load_lockfile
 from dspark.runtime.models import catalog, inventory
-from dspark.runtime.models.cleanup import old_builds, stored_for
-from dspark.runtime.models.hub import unpin_repository
+from dspark.runtime.models.cleanup import free_all, old_builds, remove_models
 from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, InUse, Stored
 
 
@@ -70,20 +69,7 @@ def remove(
     ],
 ) -> None:
     """Free what dspark stored for a model: its GGUF files and its downloads. Your own files stay."""
-    lock = load_lockfile()
-    stored = inventory.stored_models(lock) + inventory.downloads(lock)
-    leaving = [model.lower() for model in models]
-    chosen = {item.path: item for model in models for item in stored_for(model, stored, lock, leaving)}
-    # A link and the downloaded file behind it are one model.
-    targets = {path.resolve() for path in chosen}
-    items = [item for item in stored if item.path.resolve() in targets]
-
-    with inventory.claimed(items):
-        freed = sum(map(_free, items))
-    still_stored = {item.repo for item in stored if item not in items}
-    for repo in {item.repo for item in items if item.repo} - still_stored:
-        unpin_repository(repo)
-    print(f"Freed {human_size(freed)}.")
+    print(f"Freed {human_size(remove_models(models, load_lockfile(), REPORTER))}.")
 
 
 def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it without asking.")] = False) -> None:
@@ -107,9 +93,7 @@ def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it 
     for title, items in offers.items():
         REPORTER.note(f"{title}:\n{_table([_offer(item, converted) for item in items])}")
         if yes or (can_ask and typer.confirm(f"Free {human_size(_size(items))}?", err=True)):
-            for item in items:
-                with inventory.claimed([item]):
-                    freed += _free(item)
+            freed += sum(free_all([item], REPORTER) for item in items)
     if not (yes or can_ask):
         raise DsparkError("Nothing was freed, as there is no terminal to ask in.", "To free all of it, add --yes.")
     print(f"Freed {human_size(freed)}.")
@@ -129,18 +113,12 @@ def _offer(item: Stored, converted: set[str | None]) -> tuple[str, ...]:
     return "", item.name, human_size(item.size), _short(item.path) + " (not converted yet)" * is_unused
 
 
-def _free(item: Stored) -> int:
-    freed = inventory.free(item)
-    REPORTER.note(f"Removed {item.name} ({item.kind}, {human_size(freed)}).")
-    return freed
-
-
 def _size(items: list[Stored]) -> int:
     return sum(item.size for item in items)
 
 
 def _short(path: Path) -> str:
-    """As a shell would take it."""
+    """The path with ~ for the home folder, where a shell would understand that."""
     home = os.path.expanduser("~")
     return f"~/{path.relative_to(home)}" if os.name != "nt" and path.is_relative_to(home) else str(path)
 

@@ -14,7 +14,7 @@ from dspark.runtime.progress import Reporter
 CHUNK_TOKENS = 256
 BUFFER_MIB = 256
 KEPT_BYTES = 1 << 16
-"""Of a program's output: its end, which says why it failed."""
+"""How much of the end of a program's output is kept, to say why it failed."""
 COMPLAINT = re.compile(r" E |error|failed|invalid|non-finite|GGML_ASSERT", re.IGNORECASE)
 
 
@@ -58,7 +58,7 @@ def measure_importance(engine: Path, model: Path, text: Path, text_name: str, ou
 
 
 def quantized_size(engine: Path, model: Path, file_type: str, options: Sequence[object]) -> int:
-    """Of the tensors that `run_quantizer` would write."""
+    """The bytes of the tensors that `run_quantizer` would write."""
     output = _run(engine, "llama-quantize", ["--dry-run", *options, model.absolute(), file_type], lambda output: None)
     found = re.search(r"quant size\s*=\s*([\d.]+) MiB", output)
     if not found:

@@ -15,7 +15,7 @@ class Backend(StrEnum):
 
 
 GPU_BACKENDS = (Backend.metal, Backend.vulkan, Backend.cuda, Backend.hip)
-"""As auto tries them. Vulkan compiles in a fraction of the time of the two after it."""
+"""The order in which auto tries them. Vulkan compiles in a fraction of the time of CUDA or HIP."""
 WITHOUT_OUR_KERNELS = (Backend.metal,)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from dspark.runtime.host.limits import allowed_processors, processor_quota
 
 SLOW_SHARE = 0.6
-"""Of the largest capacity; Arm cores below it are the efficient kind."""
+"""An Arm core with less than this share of the largest capacity is an efficiency core."""
 
 
 def default_threads() -> int:
@@ -30,7 +30,7 @@ def default_threads() -> int:
 
 
 def _numbers(ranges: str) -> set[int]:
-    """Of a list such as 0-3,8."""
+    """Expands a list such as 0-3,8."""
     ends = [[int(end) for end in part.split("-")] for part in ranges.split(",") if part.strip()]
     return {number for end in ends for number in range(end[0], end[-1] + 1)}
 

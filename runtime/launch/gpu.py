@@ -16,7 +16,7 @@ DEVICE_PREFIXES = {Backend.vulkan: "Vulkan", Backend.cuda: "CUDA", Backend.hip: 
 
 
 def open_gpu(backend: Backend, reporter: Reporter) -> Gpu:
-    """For a backend that the user has named."""
+    """Builds a backend that the user has named, and finds its best device."""
     device = best_device(backend)
     return listed_gpu(backend, build_for_gpu(backend, reporter=reporter), device)
 

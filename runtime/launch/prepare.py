@@ -15,7 +15,7 @@ from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.modelfile.draft_match import check_files_match, require_target
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
 from dspark.runtime.modelfile.header import Header, read_header
-from dspark.runtime.models.resolve import Source, find_model
+from dspark.runtime.models.resolve import Model, Source, find_model
 from dspark.runtime.models.store import stored_draft, stored_gguf
 from dspark.runtime.models.upkeep import DamagedFile
 from dspark.runtime.progress import SILENT, Reporter
@@ -32,10 +32,10 @@ def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backen
 
 
 def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launch:
-    """Has its files and its engine, but no backend has been chosen, and it may not fit in memory."""
+    """A launch with its files and its engine. It has no backend yet, and may not fit in memory."""
     check_backend(settings.backend)
     model = find_model(settings.model)
-    draft_source = find_model(settings.draft).source if settings.draft else None if settings.no_draft else model.draft
+    draft_source = draft_for(model, settings)
 
     with building_in_background(reporter):
         target = stored_gguf(model.source, target=model.target, reporter=reporter)
@@ -69,6 +69,13 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
     )
 
 
+def draft_for(model: Model, settings: RunSettings) -> Source | None:
+    """The draft that the settings name, or else the model's own."""
+    if settings.draft:
+        return find_model(settings.draft).source
+    return None if settings.no_draft else model.draft
+
+
 def _for_embedding(settings: RunSettings, name: str) -> RunSettings:
     if not settings.may_embed:
         raise DsparkError(
@@ -79,7 +86,7 @@ def _for_embedding(settings: RunSettings, name: str) -> RunSettings:
 
 
 def context_for(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
-    """Its size, and whether that may shrink to fit in memory."""
+    """The context's size, and whether it may shrink to fit in memory."""
     limit = context_limit(target)
     if (passed := arguments.value(settings.extra, CONTEXT_FLAGS) or "").isdecimal():
         return int(passed) or limit or settings.auto_ctx, False

@@ -8,6 +8,7 @@ from dspark.runtime.engine.toolchain import system_compiler
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size, require_space
 from dspark.runtime.launch.backend import check_backend
+from dspark.runtime.launch.prepare import draft_for
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models import inventory
@@ -19,7 +20,7 @@ def first_run_steps(settings: RunSettings) -> list[str]:
     """What a start would have to do first. Raises the error that would stop it."""
     check_backend(settings.backend)
     model, lock = find_model(settings.model), load_lockfile()
-    draft = find_model(settings.draft).source if settings.draft else None if settings.no_draft else model.draft
+    draft = draft_for(model, settings)
     stored = {item.name: item.size for item in inventory.stored_models(lock)}
     downloaded = {item.name for item in inventory.downloads(lock)}
 

@@ -15,7 +15,7 @@ from dspark.runtime.server.registry import Registration, ServedModel, running_se
 
 
 def _identity(launch: Launch) -> str:
-    """By the sources, as a backend may run copies of the files. How many requests run at once changes no reply."""
+    """A hash of what decides a reply. It covers the sources and not the files, as a backend may run copies."""
     sources = [source and source.key() for source in (launch.source, launch.draft_source)]
     settings = (launch.draft_length, launch.lookup, launch.threads, tuple(launch.extra))
     return short_hash(sources, str(launch.engine), settings)

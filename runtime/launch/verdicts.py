@@ -29,7 +29,7 @@ class Verdict:
     fault: str | None = None
     """Why the GPU cannot be trusted."""
     speedup: float = 0.0
-    """Over the CPU."""
+    """Its speed divided by the CPU's."""
 
     def objection(self) -> str | None:
         if self.fault or self.speedup >= CLEAR_LEAD:

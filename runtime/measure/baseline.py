@@ -12,7 +12,7 @@ from dspark.runtime.server import arguments
 
 
 @dataclass(frozen=True)
-class Setting:
+class StockSetting:
     method: str | None = None
     """A --spec-type, or None for plain decoding."""
     length: int | None = None
@@ -25,14 +25,14 @@ class Setting:
         return f"draft length {self.length}" + f", p-min {self.p_min}" * bool(self.p_min)
 
 
-PLAIN = Setting()
+PLAIN = StockSetting()
 # The likeliest winners first, as a short trial stops early. Stock's kernels take tokens in fours.
 DRAFT_SETTINGS = tuple(
-    Setting("draft-dspark", length, p_min)
+    StockSetting("draft-dspark", length, p_min)
     for length, p_min in ((3, 0), (7, 0), (7, 0.5), (1, 0), (3, 0.5), (5, 0), (7, 0.75))
 )
 # Not ngram-mod: it remembers earlier replies, and a benchmark asks each prompt more than once.
-LOOKUP_SETTINGS = (Setting("ngram-simple"), Setting("ngram-map-k"))
+LOOKUP_SETTINGS = (StockSetting("ngram-simple"), StockSetting("ngram-map-k"))
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Stock:
     threads: int | None
     extra: Sequence[str] = ()
 
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[StockSetting]:
         drafting = [replace(setting, method=spec_type(self.draft)) for setting in DRAFT_SETTINGS] if self.draft else []
         if rates := arguments.simulated_rates(self.extra):
             # Simulated acceptance takes no notice of the draft's confidence.
@@ -53,7 +53,7 @@ class Stock:
             return [PLAIN, *(setting for setting in fixed if (setting.length or 0) <= len(rates))]
         return [PLAIN, *(drafting or (LOOKUP_SETTINGS if self.lookup else ()))]
 
-    def command(self, setting: Setting) -> list[str]:
+    def command(self, setting: StockSetting) -> list[str]:
         """Stock's own defaults, but for the context: it would otherwise take the model's whole length."""
         command = [str(server_path(self.engine)), "--model", str(self.target)]
         command += ["--metrics", "--ctx-size", str(self.context)]

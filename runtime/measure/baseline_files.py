@@ -1,21 +1,37 @@
-"""The files that a user of stock llama.cpp would run in place of ours."""
+"""The engine and the files that a user of stock llama.cpp would run in place of ours."""
 
 import tempfile
 from pathlib import Path
 
 from dspark.runtime import paths
+from dspark.runtime.engine.build import build
+from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.engine.programs import run_quantizer
 from dspark.runtime.files import exclusive, require_space, short_hash, whole_file
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.measure.baseline import Stock, known_flags
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import bits_per_weight
 from dspark.runtime.models.resolve import LocalSource, Source
 from dspark.runtime.models.store import convert_to, has_our_types
 from dspark.runtime.progress import SILENT, Reporter
+from dspark.runtime.server import arguments
 from dspark.runtime.server.command import Launch
 
 FEW_BITS = 7
 """A target with fewer bits per weight goes with a Q4_0 draft, and others with a Q8_0 one."""
+
+
+def prepare_stock(launch: Launch, reporter: Reporter) -> Stock:
+    """Builds stock's engine and makes its files, for the same backend, context and arguments as `launch`."""
+    engine = build_for_gpu(launch.backend, True, reporter) if launch.gpu else build(stock=True, reporter=reporter)
+    target, draft = stock_files(engine, launch, reporter)
+    known = known_flags(engine)
+    if unknown := [flag for flag in arguments.flags(launch.extra) if flag not in known]:
+        reporter.note(f"Stock llama.cpp runs without {', '.join(unknown)}, which it does not have.")
+    extra = arguments.keeping(launch.extra, known.__contains__)
+    extra = ["--device", launch.gpu.device, *extra] if launch.gpu else extra
+    return Stock(engine, target, draft, launch.lookup, launch.context, launch.threads, extra)
 
 
 def stock_files(engine: Path, launch: Launch, reporter: Reporter = SILENT) -> tuple[Path, Path | None]:

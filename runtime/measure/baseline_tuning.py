@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.measure.baseline import PLAIN, Setting, Stock
+from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting
 from dspark.runtime.measure.prompts import TEMPERATURES, Prompt, Question
 from dspark.runtime.measure.timing import Reply, timed_reply
 from dspark.runtime.progress import Reporter
@@ -24,12 +24,12 @@ USUAL_TOKENS = 48
 
 @dataclass(frozen=True)
 class Trial:
-    speeds: dict[Setting, float]
+    speeds: dict[StockSetting, float]
     """Tokens per second, as the geometric mean over the same requests."""
     failures: list[str]
 
     @property
-    def best(self) -> Setting:
+    def best(self) -> StockSetting:
         return max(self.speeds, key=lambda setting: self.speeds[setting], default=PLAIN)
 
 
@@ -63,7 +63,7 @@ def choose_setting(stock: Stock, prompts: Sequence[Prompt], seconds: float, repo
     return trial
 
 
-def trial_speed(replies: Sequence[Reply], setting: Setting, rates: Sequence[str]) -> float:
+def trial_speed(replies: Sequence[Reply], setting: StockSetting, rates: Sequence[str]) -> float:
     """With simulated `rates`, a round's mean yield is known, so the luck of a few rounds need not decide."""
     if rates and setting.length:
         tokens_per_round = 1 + sum(map(float, rates[: setting.length]))

@@ -116,7 +116,7 @@ class Bench:
     reporter: Reporter
     reply_tokens: int | None = None
     system_tokens: int | None = None
-    """With `reply_tokens`: None fits it to the time. 0 leaves out the restart."""
+    """For this and `reply_tokens`, None chooses a length that fits the time. Here, 0 leaves out the restart."""
 
     def run(self, entries: Sequence[Entry], seconds: float) -> list[Measurement]:
         """Models take turns too if they fit in memory together, and else follow one another."""
@@ -237,7 +237,7 @@ def _memory_needed(entry: Entry) -> int:
 
 
 def _read_into_page_cache(entry: Entry) -> None:
-    """Or the first server to start would pay for the disk."""
+    """Reads the model files once, so that every server starts from a warm page cache."""
     buffer = bytearray(1 << 20)
     for path in _files(entry):
         with path.open("rb", buffering=0) as file:
@@ -246,7 +246,7 @@ def _read_into_page_cache(entry: Entry) -> None:
 
 
 def _repeats(seconds: float) -> Iterator[None]:
-    """Once, and again while another go would end in time."""
+    """Yields once, and again for as long as one more repeat would end within `seconds`."""
     began = time.monotonic()
     for done in range(1, REPEATS + 1):
         yield

@@ -82,7 +82,7 @@ class Peer:
 
     @contextmanager
     def _response(self, route: str, body: dict[str, Any] | None = None) -> Iterator[http.client.HTTPResponse]:
-        """With no proxy or redirect, either of which would be timed too, and could see the key."""
+        """Uses no proxy and follows no redirect. Either would be timed too, and could see the key."""
         url, key = urlsplit(self.url), os.environ.get(self.key_variable, "").strip()
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
         connect = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection

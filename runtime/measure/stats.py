@@ -17,7 +17,7 @@ class Spread:
     median: float
     low: float
     high: float
-    """With `low`, the quartiles."""
+    """`low` and `high` are the quartiles."""
     count: int
 
     @classmethod
@@ -33,7 +33,7 @@ class Ratio:
     median: float
     low: float | None
     high: float | None
-    """With `low`, a 90% interval of the median. Four pairs or fewer give none."""
+    """`low` and `high` bound a 90% interval of the median. Four pairs or fewer give none."""
     count: int
     finding: str
     """faster, slower, level, or unclear if there is no interval."""
@@ -65,10 +65,10 @@ def acceptance_by_position(replies: Sequence[Reply]) -> list[float]:
 
 
 def drafted_share(replies: Sequence[Reply]) -> float:
-    """Of all rounds, those that had a draft."""
+    """The share of all rounds that had a draft."""
     return min(1.0, sum(reply.draft_rounds for reply in replies) / sum(reply.rounds for reply in replies))
 
 
 def bandwidth_share(replies: Sequence[Reply], bytes_per_step: int, bandwidth: float) -> float:
-    """What the target's weights take. A draft's own reads and the KV cache are left out."""
+    """The share of the bandwidth that reading the target's weights takes, without the draft and the KV cache."""
     return statistics.median(reply.rounds / reply.seconds for reply in replies) * bytes_per_step / bandwidth

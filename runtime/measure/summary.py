@@ -23,7 +23,7 @@ def summarize(found: Sequence[Measurement], asked: Sequence[Question], bandwidth
 
 
 def compare(runner: Runner, baseline: Runner | PeerRunner, numbers: Sequence[int]) -> Report | None:
-    """On those of these questions that both answered."""
+    """The ratio of the two speeds, over those of the numbered questions that both answered."""
     both = [number for number in numbers if number in runner.replies and number in baseline.replies]
     ours, theirs = ([each.replies[number] for number in both] for each in (runner, baseline))
     if not both or (len(both) == 1 and min(ours[0].tokens, theirs[0].tokens) < LONG_REPLY):

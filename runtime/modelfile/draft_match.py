@@ -12,9 +12,9 @@ from dspark.runtime.modelfile.header import Header, read_header
 
 DRAFT_ARCHITECTURE = "dflash"
 MAX_PADDING = 128
-"""By which an ordinary draft's vocabulary may be longer or shorter than its target's. The engine has the same limit."""
+"""An ordinary draft's vocabulary may differ in size from its target's by this much, as in the engine."""
 FIRST_COMPARED = 5
-"""Models of one family rename the control tokens before it. The engine starts there too."""
+"""Vocabularies are compared from this token on, as in the engine. Related models rename the ones before it."""
 HIDE_LAST_LAYER = ("granite", "lfm2", "qwen3")
 """llama.cpp aborts if a draft asks one of these for its last layer's output."""
 

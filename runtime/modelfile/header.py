@@ -13,9 +13,9 @@ from typing import Any
 from dspark.runtime.errors import DsparkError
 
 FORMAT_VERSION = 1
-"""Of the files that we write: their types, layouts and `dspark.*` keys."""
+"""The version of the types, layouts and `dspark.*` keys in the files that we write."""
 SKETCH_FORMAT_VERSION = 2
-"""Of a draft with a sketch of its head. Other files stay at version 1, so that earlier releases read them."""
+"""Only a draft with a sketch has this version. Other files stay at 1, so that earlier releases read them."""
 SKETCH, SKETCH_BASIS = SKETCH_TENSORS = "output.sketch", "output.sketch_basis"
 W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
 

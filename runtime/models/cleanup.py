@@ -1,7 +1,7 @@
-"""Which stored files belong to a model, and which builds are out of date."""
+"""Frees the stored files that belong to a model, and finds the builds that are out of date."""
 
-import difflib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -9,16 +9,43 @@ from dspark.runtime.engine.build import engine_folder, work_folder
 from dspark.runtime.engine.gpu_build import gpu_engine_folder, gpu_work_folder
 from dspark.runtime.engine.toolchain import system_compiler, zig_folder
 from dspark.runtime.engine.web_app import app_folder
-from dspark.runtime.errors import DsparkError
+from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import GPU_BACKENDS
 from dspark.runtime.lockfile import Lockfile
 from dspark.runtime.models import inventory
+from dspark.runtime.models.hub import unpin_repository
 from dspark.runtime.models.hub_names import matching_files, parse_hub_name
 from dspark.runtime.models.inventory import CHECKPOINT, UNFINISHED, UNREADABLE, Stored
 from dspark.runtime.models.resolve import DEMO_DRAFT
+from dspark.runtime.progress import Reporter
 
 
-def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:
+def remove_models(models: Sequence[str], lock: Lockfile, reporter: Reporter) -> int:
+    """Frees all that is stored for these models, or nothing if any of it is in use. Returns the bytes freed."""
+    stored = inventory.stored_models(lock) + inventory.downloads(lock)
+    leaving = [model.lower() for model in models]
+    # A link and the downloaded file behind it are one model.
+    targets = {item.path.resolve() for model in models for item in _stored_for(model, stored, lock, leaving)}
+    items = [item for item in stored if item.path.resolve() in targets]
+
+    freed = free_all(items, reporter)
+    still_stored = {item.repo for item in stored if item not in items}
+    for repo in {item.repo for item in items if item.repo} - still_stored:
+        unpin_repository(repo)
+    return freed
+
+
+def free_all(items: list[Stored], reporter: Reporter) -> int:
+    total = 0
+    with inventory.claimed(items):
+        for item in items:
+            total += (freed := inventory.free(item))
+            reporter.note(f"Removed {item.name} ({item.kind}, {human_size(freed)}).")
+    return total
+
+
+def _stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:
     """As in other commands, a pinned name wins over a folder of the same name. Nothing here asks the Hub."""
     name, path = argument.lower(), Path(os.path.expanduser(argument))
     if name in lock.pairs:
@@ -44,10 +71,9 @@ def stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: lis
     if found:
         return found
 
-    close = difflib.get_close_matches(name, {item.name for item in stored}, n=1)
     raise DsparkError(
         f"Nothing is stored for '{argument}'.",
-        (f"Did you mean {close[0]}? " if close else "") + "dspark list shows what is.",
+        did_you_mean(name, {item.name for item in stored}) + "dspark list shows what is.",
     )
 
 

@@ -20,7 +20,7 @@ from dspark.runtime.models.transfer import size_so_far, transfer
 from dspark.runtime.progress import SILENT, Reporter
 
 _hashes: dict[tuple[object, ...], str] = {}
-"""By a file's identity, since one command may open a checkpoint of gigabytes several times."""
+"""Remembers each file's hash, since one command may open a checkpoint of gigabytes several times."""
 
 
 def fetch(pinned: PinnedCheckpoint, reporter: Reporter = SILENT) -> Path:
@@ -91,7 +91,7 @@ def _unverified(pinned: PinnedCheckpoint, folder: Path, reporter: Reporter) -> l
 
 
 def _cached_copies(download: Download, name: str, pin: PinnedFile) -> list[Path]:
-    """Under any revision. huggingface_hub names a blob after its hash."""
+    """Files of the right size in the Hub cache, under any revision. huggingface_hub names a blob after its hash."""
     blob = download.root / "blobs" / str(pin.sha256 or pin.git_sha1)
     return [path for path in (blob, *download.root.glob(f"snapshots/*/{glob.escape(name)}")) if _has_size(path, pin)]
 

@@ -93,7 +93,7 @@ def _ask(repo: str, request: Callable[[], Result]) -> Result:
 
 
 def _list_files(repo: str, revision: str) -> tuple[str, list[str]]:
-    """With the commit that the revision stands for."""
+    """The commit that the revision stands for, and the names of its files."""
     from huggingface_hub import HfApi
 
     info = _ask(repo, lambda: HfApi().model_info(repo, revision=revision, timeout=timeout_seconds()))

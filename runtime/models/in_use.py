@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 def files_in_use() -> dict[str, int]:
-    """By real path: the process of each running engine's folder, and of each file that it was given."""
+    """Maps the real path of each running engine's folder, and of each file that it was given, to its process id."""
     import psutil
 
     used = {}

@@ -17,9 +17,9 @@ from dspark.runtime.proxies import normalize_proxy_variables
 MODELSCOPE = "https://modelscope.cn"
 SILENCE_SECONDS = 10
 PAUSES = (0, 0.5, 1, 2, 4, 8, 8, 8, 8)
-"""In seconds, between attempts that bring nothing new."""
+"""The seconds to wait between attempts that bring nothing new."""
 FIRST_RETRIES = 4
-"""For a host that has sent nothing yet. One that has is worth all the pauses."""
+"""A host that has sent nothing yet gets this many retries. Any other gets one for each of PAUSES."""
 WAYS_ON = "Or pass a checkpoint folder that you got another way, or try the small model: dspark chat demo"
 
 Result = TypeVar("Result")
@@ -61,7 +61,7 @@ class ModelScope(Hub):
 
 
 def hosts_for(pinned: PinnedCheckpoint) -> list[Hub]:
-    """In the order to try them. Whoever has chosen a mirror with HF_ENDPOINT is not sent elsewhere unasked."""
+    """The hosts to try, in order. A user who has set HF_ENDPOINT gets ModelScope only by asking for it."""
     from huggingface_hub import constants
 
     hosts = [Hub(pinned.repo, pinned.revision)]

@@ -1,6 +1,5 @@
 """What a MODEL argument names: a pinned model, a Hub repository, a checkpoint folder or a GGUF file."""
 
-import difflib
 import functools
 import os
 import tempfile
@@ -11,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dspark.runtime import paths
-from dspark.runtime.errors import DsparkError
+from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
 from dspark.runtime.models.download import fetch, is_cached
@@ -31,12 +30,12 @@ class Source(ABC):
 
     @property
     def argument(self) -> str:
-        """As a command takes it."""
+        """Its name as a command takes it."""
         return self.name
 
     @property
     def origin(self) -> str:
-        """As recorded in a converted file."""
+        """Its name as a converted file records it."""
         return self.name
 
     @property
@@ -188,13 +187,10 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
         if hub_name.has_host or not os.path.isdir(path.parent):  # or else it is a mistyped path
             return _hub_model(hub_name, argument)
 
-    names = [*lock.pairs, *lock.checkpoints]
-    close = difflib.get_close_matches(name, names, n=1)
     raise DsparkError(
         f"'{argument}' is not a known model, and there is no such file or folder.",
-        f"Did you mean {close[0]}?"
-        if close
-        else "Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or a name such as demo from "
+        did_you_mean(name, [*lock.pairs, *lock.checkpoints]).strip()
+        or "Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or a name such as demo from "
         "dspark list --available.",
     )
 

@@ -15,7 +15,7 @@ from dspark.runtime.progress import Reporter
 
 
 class DamagedFile(DsparkError):
-    """And it could not be made again."""
+    """A stored file is damaged, and could not be made again."""
 
 
 def ensure_stored(
@@ -51,7 +51,7 @@ def ensure_stored(
 
 
 def require_intact(path: Path) -> Path:
-    """For a file that is named by its path, which does not say how to make it again."""
+    """Refuses a damaged file of the store that was named by its path, as a path does not say how to make it again."""
     if path.parent == paths.home() / "models" and checksum_path(path).exists() and not is_intact(path):
         raise DamagedFile(f"{path} is damaged.", "Repeat the dspark convert or dspark quantize command that made it.")
     return path

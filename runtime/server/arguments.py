@@ -24,7 +24,7 @@ def flags(arguments: Sequence[str]) -> list[str]:
 
 
 def value(arguments: Sequence[str], names: Collection[str]) -> str | None:
-    """Of the flag with these names. The last one wins."""
+    """The value of the last flag that has one of these names."""
     return next((group[1] for group in reversed(grouped(arguments)) if group[0] in names and len(group) > 1), None)
 
 

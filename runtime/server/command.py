@@ -32,7 +32,7 @@ SWITCH = "true"
 
 
 class KvType(StrEnum):
-    """Of the target's cache of keys and values."""
+    """The type of the target's KV cache."""
 
     auto = "auto"
     f16 = "f16"
@@ -54,12 +54,12 @@ class Launch:
     """Passed to llama-server last, so they win."""
     _: KW_ONLY
     engine: Path
-    """The CPU's."""
+    """The folder of the CPU's engine."""
     source: Source | None = None
     draft_source: Source | None = None
-    """With `source`, what the files were made from."""
+    """`source` and `draft_source` are what the files were made from."""
     lookup: bool = False
-    """Without a draft, draft from the text so far."""
+    """Whether to draft by lookup when there is no draft model."""
     auto_context: int | None = None
     """With --ctx auto, the size that it aims for. `context` is as much of that as fits in memory."""
     kv_type: KvType = KvType.f16

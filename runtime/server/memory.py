@@ -44,7 +44,7 @@ def context_limit(model: Path) -> int | None:
 
 
 def _head_sizes(header: Header) -> list[int]:
-    """Of a key and of a value. A count is a list where layers differ."""
+    """The sizes of a key and of a value. The header gives a list of head counts where layers differ."""
     heads = header.model_field("attention.head_count") or 1
     usual = (header.model_field("embedding_length") or 0) // max(1, max(heads) if isinstance(heads, list) else heads)
     return [header.model_field(f"attention.{part}_length") or usual for part in ("key", "value")]
@@ -76,7 +76,7 @@ def _context_bytes_per_token(launch: Launch) -> int:
 
 
 def memory_needed(launch: Launch) -> int:
-    """With the context full."""
+    """The bytes that the launch needs once its context is full."""
     return _fixed_bytes(launch) + launch.context * _context_bytes_per_token(launch)
 
 

@@ -19,9 +19,9 @@ VERSION = 1
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    """As requests give it."""
+    """The name that requests use."""
     identity: str
-    """A hash of the files and settings, but for those below, which a user can leave to auto."""
+    """A hash of the files and settings, except the fields below, which a user can leave to auto."""
     backend: str
     kv_type: str
     context: int

@@ -7,6 +7,7 @@ import pytest
 from api_calls import refusal_of
 from harness import refusal, request, served, wait_for
 
+import dspark
 from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.web_app import FOLDER_IN_WHEEL, app_folder
@@ -74,6 +75,12 @@ def test_the_app_is_built_once_and_opened_and_only_its_own_page_gets_in(programs
         assert request(f"{url}/props", None, key | {"Origin": url})["ui"]
         assert refusal_of(f"{url}/props", None, key | {"Origin": "http://127.0.0.1:3000"})[0] == 403
     assert (programs / "calls").read_text().splitlines() == ["ci --include=dev", "run build"]
+
+
+def test_python_serves_the_app_and_opens_no_browser(programs, small):
+    with dspark.serve(small.target, ui=True) as server:
+        assert request(server.client.url) == "the app"
+    assert not (programs / "browser.url").exists()
 
 
 def test_a_failed_build_names_its_cause_and_leaves_no_app(programs, small, monkeypatch):

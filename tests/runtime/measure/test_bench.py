@@ -13,7 +13,7 @@ from harness import ROOT, dspark, key_paths, read_tensors, refusal, wait_until_g
 
 from dspark.convert.conversion import convert
 from dspark.runtime.measure import timing
-from dspark.runtime.measure.baseline import PLAIN, Setting, Stock, known_flags
+from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting, known_flags
 from dspark.runtime.measure.baseline_files import stock_files
 from dspark.runtime.measure.baseline_tuning import Trial, trial_speed
 from dspark.runtime.measure.bench import Bench, Entry
@@ -54,7 +54,7 @@ def test_stock_gets_its_own_defaults_and_the_first_rates():
     simulated = stock(extra=extra)
     common = "--model t.gguf --metrics --ctx-size 8192"
     assert " ".join(simulated.command(PLAIN)[1:]) == f"{common} --ignore-eos --seed -1"
-    assert " ".join(simulated.command(Setting("draft-dspark", 3))[1:]) == (
+    assert " ".join(simulated.command(StockSetting("draft-dspark", 3))[1:]) == (
         f"{common} --spec-type draft-dspark --model-draft d.gguf --spec-draft-n-max 3 --spec-draft-p-min 0 "
         "--spec-synth-rates 0.9,0.8,0.7 --ignore-eos --seed -1"
     )
@@ -76,11 +76,11 @@ def test_the_settings_that_stock_tries():
     assert [setting.length for setting in stock(extra=(arguments.RATES, "0.5,0.4,0.3")).settings()] == [None, 3, 1]
     assert [setting.name for setting in stock(draft=None, lookup=True).settings()][:2] == ["plain", "ngram-simple"]
     assert stock(draft=None).settings() == [PLAIN]
-    assert Trial({PLAIN: 10, Setting("a"): 12, Setting("b"): 11}, []).best == Setting("a")
+    assert Trial({PLAIN: 10, StockSetting("a"): 12, StockSetting("b"): 11}, []).best == StockSetting("a")
 
 
 def test_luck_does_not_decide_a_simulated_trial():
-    unlucky, setting = [Reply("", 11, 0, 2.0)], Setting("draft-dspark", 2)
+    unlucky, setting = [Reply("", 11, 0, 2.0)], StockSetting("draft-dspark", 2)
     assert trial_speed(unlucky, setting, []) == pytest.approx(5)
     assert trial_speed(unlucky, setting, ["0.75", "0.25", "0.1"]) == pytest.approx(10)
     assert trial_speed(unlucky, PLAIN, ["0.75"]) == pytest.approx(5)

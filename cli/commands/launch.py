@@ -15,9 +15,9 @@ from typing import Annotated
 import typer
 
 from dspark.cli import options
-from dspark.cli.agents.recipes import AGENTS, Agent, Endpoint, Setup
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.launch.agents import AGENTS, Agent, Endpoint, Setup
 from dspark.runtime.launch.backend import place
 from dspark.runtime.launch.config import SETTINGS, load_settings
 from dspark.runtime.launch.prepare import unplaced_launch
@@ -97,7 +97,7 @@ def _program_name(agent: str | None) -> str:
 
 
 def _is_served(model: str) -> bool:
-    """A server with the usual context is then better than a second copy of the model."""
+    """Whether a server has the model. If so, its smaller context is better than loading a second copy."""
     alias = alias_of(find_model(model).name)
     return any(served.name == alias for server in running_servers() for served in server.models)
 
@@ -138,7 +138,7 @@ def _run(command: list[str], variables: dict[str, str]) -> int:
 
 
 def _lasting_endpoint(settings: RunSettings) -> Endpoint:
-    """That of a running server, or else the one that `dspark serve` would have. The key itself is never shown."""
+    """The endpoint of a running server, or else the one that `dspark serve` would have. Its key is a placeholder."""
     unplaced = unplaced_launch(settings, REPORTER)
     if found := find_server(unplaced, settings, REPORTER):
         planned, client, has_key = found[0], found[1].client, bool(found[1].api_key)
@@ -156,7 +156,7 @@ def _lasting_endpoint(settings: RunSettings) -> Endpoint:
 
 
 def _print(program: str, setup: Setup, arguments: Sequence[str]) -> None:
-    """As a script for a POSIX shell."""
+    """Prints the setup as a script for a POSIX shell."""
     for file, text in setup.files.items():
         print(f"cat > {shlex.quote(str(file))} <<'END'\n{text}\nEND")
     variables = [f"{name}={shlex.quote(value)}" for name, value in setup.variables.items()]

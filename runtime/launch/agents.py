@@ -43,7 +43,7 @@ class Setup:
 class Agent:
     title: str
     package: str
-    """On npm."""
+    """Its name on npm."""
     first_request_tokens: int
     """About how many it sends in an empty project."""
     setup: Callable[[Endpoint, Path], Setup]
@@ -161,4 +161,4 @@ AGENTS = {
     "pi": Agent("pi", "@earendil-works/pi-coding-agent", 1_500, _pi, reserved_tokens=16_384),
     "qwen": Agent("Qwen Code", "@qwen-code/qwen-code", 16_000, _qwen),
 }
-"""By the name of the program."""
+"""The keys are the names of the programs."""

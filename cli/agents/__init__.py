@@ -1,1 +1,0 @@
-"""The launch command, which runs a coding agent against a local model."""
