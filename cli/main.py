@@ -102,7 +102,9 @@ def main() -> None:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _exit_on_signal)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        if sys.stdout.errors == "strict":
+        if sys.platform == "win32":  # a pipe or a file would get the ANSI code page, which lacks most characters
+            sys.stdout.reconfigure(encoding="utf-8", errors="replace")
+        elif sys.stdout.errors == "strict":
             sys.stdout.reconfigure(errors="replace")
         elif sys.stdout.encoding == "ascii":  # the C locale, which only means that nobody chose one
             sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)

@@ -10,7 +10,7 @@ from dspark.cli.tables import table
 from dspark.runtime import paths
 from dspark.runtime.console import printable
 from dspark.runtime.engine.build import engine_folder, ready_made_engine, server_path
-from dspark.runtime.engine.gpu_build import gpu_engine_folder
+from dspark.runtime.engine.gpu_build import gpu_engine_folder, ready_made_module
 from dspark.runtime.engine.gpu_toolchain import Tool, compiler_tool, tool_warning, tools_for
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import free_space, human_size
@@ -93,10 +93,12 @@ def _gpu(backend: Backend, show_all: bool) -> Rows:
         yield ["  Device", f"no GPU. {INSTALL_DRIVER[backend]}"]
     if has_module(engine := gpu_engine_folder(backend), backend):
         yield ["  Engine", str(engine)]
+    elif ready_made_module(backend):
+        yield ["  Engine", "ready-made"]
     else:
         yield from map(_tool, tools_for(backend))
         yield ["  Engine", f"not built yet: dspark build --backend {backend}"]
-    if warning := tool_warning(backend):
+    if not ready_made_module(backend) and (warning := tool_warning(backend)):
         yield ["  Warning", warning]
     if backend in WITHOUT_OUR_KERNELS:
         yield ["  Models", "run from a copy in the portable form"]

@@ -15,13 +15,16 @@ from dspark.runtime.engine.build import (
 )
 from dspark.runtime.engine.cmake import CompileError
 from dspark.runtime.engine.gpu_toolchain import architecture_flags, require_tools, tool_flags, tool_warning
+from dspark.runtime.engine.web_app import FOLDER_IN_WHEEL
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
-from dspark.runtime.host.backends import Backend, has_module
+from dspark.runtime.host.backends import Backend, has_module, module_files
 from dspark.runtime.progress import SILENT, Reporter
 
 MODULE_FLAGS = ("-DGGML_BACKEND_DL=ON", "-DGGML_CPU=OFF", "-DLLAMA_BUILD_COMMON=OFF", "-DGGML_BLAS=OFF")
 FAILURE = "failure.txt"
+MODULES_IN_WHEEL = "gpu"
+"""A folder apart. The engine loads each library that lies beside it, and a run on the CPU must not wake a driver."""
 
 
 def _folder(stock: bool, backend: Backend, *inputs: object, suffix: str = "") -> Path:
@@ -41,8 +44,17 @@ def gpu_work_folder(backend: Backend, stock: bool = False) -> Path:
     return _folder(stock, backend, work_folder(stock).name, tool_flags(backend), suffix=".work")
 
 
+def ready_made_module(backend: Backend, stock: bool = False) -> list[Path]:
+    ready = None if stock else ready_made_engine()
+    return module_files(ready / MODULES_IN_WHEEL, backend) if ready else []
+
+
+def is_compiled(backend: Backend, stock: bool = False) -> bool:
+    return bool(ready_made_module(backend, stock)) or has_module(gpu_engine_folder(backend, stock), backend)
+
+
 def require_buildable(backend: Backend, stock: bool = False) -> None:
-    if not has_module(gpu_engine_folder(backend, stock), backend):
+    if not is_compiled(backend, stock):
         require_tools(backend)
 
 
@@ -50,6 +62,11 @@ def build_for_gpu(backend: Backend, stock: bool = False, reporter: Reporter = SI
     """Returns the folder that holds llama-server. Without `retries`, a build that has failed fails again at once."""
     engine = gpu_engine_folder(backend, stock)
     if has_module(engine, backend):
+        return engine
+    if module := ready_made_module(backend, stock):
+        with exclusive(engine.with_suffix(".lock"), reporter, f"setting up the {backend} backend"):
+            if not has_module(engine, backend):
+                _install(build(), module, engine)
         return engine
     require_tools(backend)
     if warning := tool_warning(backend):
@@ -85,13 +102,14 @@ def _compile(backend: Backend, stock: bool, work: Path, retries: bool, reporter:
         failure.write_text(release, encoding="utf-8")
         raise
     failure.unlink(missing_ok=True)
-    return list(binaries.glob(f"*ggml-{backend}.*"))
+    return module_files(binaries, backend)
 
 
 def _install(base: Path, module: list[Path], engine: Path) -> None:
     """The library comes last, as it is the sign that the rest is there."""
     shutil.rmtree(engine, ignore_errors=True)
-    shutil.copytree(base, engine, symlinks=True, copy_function=_link_or_copy)
+    left_out = shutil.ignore_patterns(MODULES_IN_WHEEL, FOLDER_IN_WHEEL)
+    shutil.copytree(base, engine, symlinks=True, ignore=left_out, copy_function=_link_or_copy)
     for file in module:
         shutil.copy2(file, partial := engine / "partial")
         partial.replace(engine / file.name)

@@ -64,7 +64,7 @@ def _vulkan_tools() -> list[Tool]:
             return f"{debian} (Debian 13, Ubuntu 24.04 or later), or conda-forge's {conda}"
         return "the Vulkan SDK"
 
-    spirv = _file("share/cmake/SPIRV-Headers", "lib*/cmake/SPIRV-Headers")
+    spirv = _file(*(f"{folder}/**/SPIRV-HeadersConfig.cmake" for folder in ("share/cmake", "lib*/cmake", "cmake")))
     loader = _file("lib*/libvulkan.so.1", "lib/*-linux-gnu/libvulkan.so.1", "lib/vulkan-1.lib", "lib/libvulkan.1.dylib")
     return [
         Tool("glslc", _program("glslc"), package("glslc", "shaderc"), "Vulkan_GLSLC_EXECUTABLE"),
@@ -74,7 +74,7 @@ def _vulkan_tools() -> list[Tool]:
             package("libvulkan-dev", "libvulkan-headers"),
             "Vulkan_INCLUDE_DIR",
         ),
-        Tool("SPIR-V headers", spirv, package("spirv-headers", "spirv-headers"), "SPIRV-Headers_DIR"),
+        Tool("SPIR-V headers", spirv and spirv.parent, package("spirv-headers", "spirv-headers"), "SPIRV-Headers_DIR"),
         Tool("Vulkan loader", loader, package("libvulkan1", "libvulkan-loader"), "Vulkan_LIBRARY"),
     ]
 

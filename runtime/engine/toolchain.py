@@ -40,7 +40,9 @@ INSTALL_COMPILER = {
 def system_compiler() -> str | None:
     if chosen := os.environ.get("CXX", "").strip():
         return shutil.which(chosen) or shutil.which(chosen.split()[0])
-    found = [path for name in ("c++", "g++", "clang++", "cl") if (path := shutil.which(name))]
+    # On Windows, MSVC would leave out the VNNI kernels, and a clang++ needs MSVC's headers. Zig needs nothing.
+    names = ("c++", "g++") if sys.platform == "win32" else ("c++", "g++", "clang++")
+    found = [path for name in names if (path := shutil.which(name))]
     # Without the developer tools, a Mac's own only offer to install them.
     may_be_stubs = sys.platform == "darwin" and all(path.startswith("/usr/bin/") for path in found)
     if may_be_stubs and subprocess.run(["/usr/bin/xcode-select", "-p"], capture_output=True, check=False).returncode:
@@ -54,12 +56,18 @@ def compiler_flags(reporter: Reporter) -> list[str]:
         return []
     if chosen := os.environ.get("CXX", "").strip():
         raise DsparkError(f"The engine needs a C++ compiler, and CXX={chosen} is none.", "Correct it, or unset it.")
+    return zig_flags(reporter)
+
+
+def zig_flags(reporter: Reporter, *options: str) -> list[str]:
+    """For CMake. `options` name another system or processor than this one."""
     zig = (_zig_package(reporter) / ("zig.exe" if os.name == "nt" else "zig")).as_posix()
     rules = (paths.PATCHES / "overlay/cmake/dspark-zig.cmake").as_posix()
     return [
-        f"-DCMAKE_C_COMPILER={zig};cc",
-        f"-DCMAKE_CXX_COMPILER={zig};c++",
-        f"-DCMAKE_ASM_COMPILER={zig};cc",
+        *(
+            f"-DCMAKE_{language}_COMPILER={';'.join([zig, driver, *options])}"
+            for language, driver in (("C", "cc"), ("CXX", "c++"), ("ASM", "cc"))
+        ),
         f"-DCMAKE_RC_COMPILER={zig}",
         f"-DCMAKE_AR={zig}",
         f"-DCMAKE_USER_MAKE_RULES_OVERRIDE={rules}",

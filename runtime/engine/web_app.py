@@ -49,15 +49,23 @@ def build_app(reporter: Reporter = SILENT) -> Path:
         reporter.note(f"Building the chat app, once; this takes some minutes. Log: {log}")
         log.write_bytes(b"")
         try:
-            unpack_source(archive, pin, work)
+            unpack_source(archive, pin, _of_any_length(work))
             _run_npm(npm, ["ci", "--include=dev", "--no-audit", "--no-fund"], work, log)
             _run_npm(npm, ["run", "build"], work, log)
             shutil.copyfile(work / "LICENSE", work / "dist" / "LICENSE")
             shutil.rmtree(folder, ignore_errors=True)
             (work / "dist").replace(folder)
         finally:
-            shutil.rmtree(work, ignore_errors=True)
+            shutil.rmtree(_of_any_length(work), ignore_errors=True)
     return folder
+
+
+def _of_any_length(folder: Path) -> Path:
+    """The app's paths pass Windows' limit of 259 characters, which this spelling lifts. Node.js uses it by itself."""
+    if os.name != "nt":
+        return folder
+    name = os.path.abspath(folder)
+    return Path(rf"\\?\UNC{name[1:]}" if name.startswith(r"\\") else rf"\\?\{name}")
 
 
 def _find_npm() -> str:

@@ -32,6 +32,10 @@ class Gpu:
     has_own_memory: bool
 
 
+def module_files(folder: Path, backend: Backend) -> list[Path]:
+    return list(folder.glob(f"*ggml-{backend}.*"))
+
+
 def has_module(engine: Path, backend: Backend) -> bool:
     """The engine loads each backend's library that lies beside it."""
-    return any(engine.glob(f"*ggml-{backend}.*"))
+    return bool(module_files(engine, backend))

@@ -6,9 +6,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TypeVar
 
-from dspark.runtime.engine.gpu_build import build_for_gpu, gpu_engine_folder, require_buildable
+from dspark.runtime.engine.gpu_build import build_for_gpu, is_compiled, require_buildable
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, Gpu, has_module
+from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, Gpu
 from dspark.runtime.host.gpus import best_device, known_devices
 from dspark.runtime.launch import gpu_trial
 from dspark.runtime.launch.gpu import listed_gpu, open_gpu
@@ -52,7 +52,7 @@ def choose_gpu(
 
 def require_no_long_build(backend: Backend, stock: bool = False) -> None:
     require_buildable(backend, stock)
-    if backend not in QUICK_TO_BUILD and not has_module(gpu_engine_folder(backend, stock), backend):
+    if backend not in QUICK_TO_BUILD and not is_compiled(backend, stock):
         raise DsparkError(
             "There is a GPU, but its backend has not been compiled for this release, which takes a long time.",
             f"To do that: dspark build --backend {backend}{' --stock' * stock}",

@@ -18,10 +18,11 @@ from dspark.cli.commands import storage
 from dspark.runtime import paths
 from dspark.runtime.engine import background, cmake, gpu_toolchain
 from dspark.runtime.engine.build import QUANTIZE, build, engine_folder, work_folder
-from dspark.runtime.engine.gpu_build import build_for_gpu, gpu_work_folder
+from dspark.runtime.engine.gpu_build import MODULES_IN_WHEEL, build_for_gpu, gpu_work_folder
 from dspark.runtime.engine.source import overlay_files, patch_series, patch_source
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend, has_module
+from dspark.runtime.launch.backend import require_no_long_build
 from dspark.runtime.progress import SILENT
 
 PROJECT = {
@@ -200,6 +201,21 @@ def test_a_gpus_engine_is_the_cpus_with_one_more_library(archive, no_tools_neede
     assert "main.c" not in gpu_work_folder(Backend.vulkan).with_suffix(".log").read_text()
     storage.clean(yes=True)
     assert exit_code(on_gpu) == 0
+
+
+def test_a_wheels_gpu_library_needs_no_tools_and_stays_away_from_the_cpus_engine(archive, tmp_path, monkeypatch):
+    monkeypatch.setattr(paths, "ENGINE", wheel := tmp_path / "wheel")
+    for name in ("llama-server", "libggml-base.so", f"{MODULES_IN_WHEEL}/libggml-vulkan.so", "ui/index.html"):
+        (wheel / name).parent.mkdir(exist_ok=True)
+        (wheel / name).touch()
+    monkeypatch.setenv("CXX", "no-such")
+
+    require_no_long_build(Backend.vulkan)
+    assert set(os.listdir(build_for_gpu(Backend.vulkan))) == {"llama-server", "libggml-base.so", "libggml-vulkan.so"}
+    assert not has_module(build(), Backend.vulkan)
+    for backend, stock in ((Backend.cuda, False), (Backend.vulkan, True)):
+        with pytest.raises(DsparkError, match="needs: C.. compiler"):
+            require_no_long_build(backend, stock)
 
 
 def test_auto_does_not_compile_a_failed_backend_at_every_start(archive, no_tools_needed):

@@ -2,16 +2,18 @@
 
 import hashlib
 import io
+import ntpath
 import os
 import re
 import tarfile
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
+from types import SimpleNamespace
 
 import pytest
 from harness import dspark
 
 from dspark.runtime import paths
-from dspark.runtime.engine import gpu_build, gpu_toolchain, toolchain
+from dspark.runtime.engine import gpu_build, gpu_toolchain, toolchain, web_app
 from dspark.runtime.engine.build import MACOS_FLAGS, PATCHED_FLAGS
 from dspark.runtime.engine.cmake import compile_tree
 from dspark.runtime.engine.source import update_tree
@@ -98,6 +100,32 @@ def test_zig_puts_the_manifest_into_a_windows_program(patched, tmp_path, monkeyp
     for_windows += ["-DCMAKE_SYSTEM_NAME=Windows", NO_TRIAL_LINKS]
     compile_tree(tree.parent, [*toolchain.compiler_flags(SILENT), *for_windows], ["program"], tmp_path / "log")
     assert b">UTF-8</activeCodePage>" in (tree.parent / "build/program.exe").read_bytes()
+
+
+@pytest.mark.parametrize(("program", "is_used"), [("cl", False), ("clang++", False), ("g++", True)])
+def test_windows_prefers_zig_to_every_compiler_but_mingws(tmp_path, monkeypatch, program, is_used):
+    (tmp_path / program).touch(0o755)
+    monkeypatch.setattr(toolchain, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    assert bool(toolchain.system_compiler()) == is_used
+    monkeypatch.setenv("CXX", program)
+    assert toolchain.system_compiler() == str(tmp_path / program)
+
+
+@pytest.mark.parametrize(
+    ("folder", "spelling"), [(r"C:\Users\Zoë", r"\\?\C:\Users\Zoë"), (r"\\host\homes\zoe", r"\\?\UNC\host\homes\zoe")]
+)
+def test_the_chat_app_is_unpacked_past_windows_limit(monkeypatch, folder, spelling):
+    monkeypatch.setattr(web_app, "os", SimpleNamespace(name="nt", path=ntpath))
+    assert str(web_app._of_any_length(Path(folder))) == spelling
+
+
+@pytest.mark.parametrize("folder", ["share/cmake/SPIRV-Headers", "lib/cmake", "cmake"])
+def test_the_spirv_headers_are_found_in_each_layout(tmp_path, monkeypatch, folder):
+    write(tmp_path, {f"{folder}/SPIRV-HeadersConfig.cmake": ""})
+    monkeypatch.setenv("CMAKE_PREFIX_PATH", str(tmp_path))
+    assert f"-DSPIRV-Headers_DIR={tmp_path / folder}" in gpu_toolchain.tool_flags(Backend.vulkan)
 
 
 @pytest.mark.parametrize("is_old", [True, False])
