@@ -3,7 +3,7 @@
 import ctypes
 import os
 from contextlib import contextmanager
-from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
 
 import numpy as np
 
@@ -11,6 +11,9 @@ from dspark.convert.encodings import BY_NAME
 
 I32 = 26
 POINTER = c_void_p
+KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick")
+"""As in launch.h."""
+ON_NODE, ON_LAUNCH = ctypes.CFUNCTYPE(None, POINTER), ctypes.CFUNCTYPE(None, c_uint, c_uint)
 SIGNATURES = {
     "free": (None, POINTER),
     "new_tensor": (POINTER, POINTER, c_int, c_int, POINTER),
@@ -18,6 +21,8 @@ SIGNATURES = {
     "add": (POINTER, *[POINTER] * 3),
     "cast": (POINTER, POINTER, POINTER, c_int),
     "mul_mat": (POINTER, *[POINTER] * 3),
+    "swiglu_split": (POINTER, *[POINTER] * 3),
+    "op_desc": (c_char_p, POINTER),
     "get_rows": (POINTER, *[POINTER] * 3),
     "permute": (POINTER, POINTER, POINTER, *[c_int] * 4),
     "flash_attn_ext": (POINTER, *[POINTER] * 5, *[c_float] * 3),
@@ -61,8 +66,9 @@ class Ggml:
         self.backend_load_all_from_path(bytes(engine))
         self.backend = self.backend_init_by_name(device.encode(), None)
         assert self.backend, f"no device {device}"
-        self.emulate = emulator and ctypes.CFUNCTYPE(c_bool, POINTER, c_size_t)(("emulate", ctypes.CDLL(str(emulator))))
-        self.emulated_range = emulated_range
+        signature = ctypes.CFUNCTYPE(None, POINTER, c_size_t, ON_NODE, ON_LAUNCH)
+        self.emulate = emulator and signature(("emulate", ctypes.CDLL(str(emulator))))
+        self.emulated_range, self.steps = emulated_range, []
 
 
 ggml = Ggml()
@@ -74,6 +80,11 @@ def start(*arguments):
 
 def log():
     return "".join(ggml.log)
+
+
+def steps():
+    """What the emulator did for the last graph: our kernels with their workgroups, and stock's operations with 0."""
+    return ggml.steps
 
 
 class Graph:
@@ -91,8 +102,8 @@ class Graph:
         return tensor
 
     def compute(self, result, n_emulated=1):
-        """With an emulator, it must take at least `n_emulated` of the nodes, and the CPU computes the others."""
-        graph, single = ggml.new_graph(self.context), ggml.new_graph(self.context)
+        """With an emulator, it must launch at least `n_emulated` kernels, and the CPU stands in for stock's."""
+        graph = ggml.new_graph(self.context)
         ggml.build_forward_expand(graph, result)
         nodes = [ggml.graph_node(graph, index) for index in range(ggml.graph_n_nodes(graph))]
         assert ggml.emulate or all(ggml.backend_supports_op(ggml.backend, node) for node in nodes)
@@ -104,19 +115,25 @@ class Graph:
         if not ggml.emulate:
             assert ggml.backend_graph_compute(ggml.backend, graph) == 0
         else:
-            for node in nodes:
-                if ggml.emulate(node, ggml.emulated_range):
-                    n_emulated -= 1
-                else:
-                    ggml.graph_clear(single)
-                    ggml.graph_add_node(single, node)
-                    assert ggml.backend_graph_compute(ggml.backend, single) == 0
-            assert n_emulated <= 0
+            self.emulate(graph)
+            assert sum(name in KERNELS for name, _ in ggml.steps) >= n_emulated
 
         values = np.empty(ggml.nbytes(result) // 4, np.float32)
         ggml.backend_tensor_get(result, values.ctypes.data, 0, values.nbytes)
         ggml.backend_buffer_free(buffer)
         return values
+
+    def emulate(self, graph):
+        single, ggml.steps = ggml.new_graph(self.context), []
+
+        def by_stock(node):
+            ggml.steps.append((ggml.op_desc(node).decode(), 0))
+            ggml.graph_clear(single)
+            ggml.graph_add_node(single, node)
+            ggml.backend_graph_compute(ggml.backend, single)
+
+        launched = ON_LAUNCH(lambda kernel, n_workgroups: ggml.steps.append((KERNELS[kernel], n_workgroups)))
+        ggml.emulate(graph, ggml.emulated_range, ON_NODE(by_stock), launched)
 
 
 @contextmanager
@@ -126,12 +143,21 @@ def new_graph():
     ggml.free(context)
 
 
-def product(kind, rows, inputs, residual=None):
+def product(kind, rows, inputs, residual=None, n_emulated=1):
     with new_graph() as graph:
         result = ggml.mul_mat(graph.context, graph.tensor(rows, kind), graph.tensor(inputs))
         if residual is not None:
             result = ggml.add(graph.context, result, graph.tensor(residual))
-        return graph.compute(result).reshape(len(inputs), len(rows))
+        return graph.compute(result, n_emulated).reshape(len(inputs), len(rows))
+
+
+def feed_forward(gate, up, down, inputs):
+    """A block of W4 matrices, with its residual."""
+    with new_graph() as graph:
+        given = graph.tensor(inputs)
+        halves = [ggml.mul_mat(graph.context, graph.tensor(rows, "w4"), given) for rows in (gate, up)]
+        result = ggml.mul_mat(graph.context, graph.tensor(down, "w4"), ggml.swiglu_split(graph.context, *halves))
+        return graph.compute(ggml.add(graph.context, result, given)).reshape(inputs.shape)
 
 
 def look_up(kind, rows, ids):
@@ -147,9 +173,10 @@ def dequantize(kind, rows):
 
 
 def attend(queries, keys, values, mask, scale):
-    """As llama.cpp holds them: [stream, token or cell, head, size], and the mask [stream, token, cell]."""
+    """As llama.cpp holds them: [stream, token or cell, head, size], and the mask [stream, token, cell]. Bytes are Q8_0."""
     with new_graph() as graph:
-        by_head = [ggml.permute(graph.context, graph.tensor(part), 0, 2, 1, 3) for part in (queries, keys, values)]
+        parts = [graph.tensor(part, "q8_0" if part.dtype == np.uint8 else None) for part in (queries, keys, values)]
+        by_head = [ggml.permute(graph.context, part, 0, 2, 1, 3) for part in parts]
         result = ggml.flash_attn_ext(graph.context, *by_head, graph.tensor(mask[:, None]), scale, 0, 0)
         return graph.compute(result).reshape(queries.shape)
 

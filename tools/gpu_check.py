@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -23,13 +24,18 @@ from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.measure.baseline import PLAIN, Stock
 from dspark.runtime.measure.baseline_tuning import WARM_UP
-from dspark.runtime.measure.timing import timed_reply
+from dspark.runtime.measure.timing import filler_tokens, prompt_speed, timed_reply
 from dspark.runtime.server.arguments import RATES
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
+from dspark.runtime.server.client import Client
+from dspark.runtime.server.command import Launch, server_command
 from dspark.runtime.server.process import run_server
 
 ROOT = Path(__file__).parent.parent
 TESTS = ("tests/patches/test_gpu_kernels.py", "tests/patches/test_gpu_models.py")
+SHALLOW = 16
+
+Figures = dict[str, float]
+Samples = dict[str, list[float]]
 
 
 def recorded(costs: Path, length: int) -> float:
@@ -38,41 +44,71 @@ def recorded(costs: Path, length: int) -> float:
     return 1000 * float([row for row in rows if int(row[2]) == length][-1][4])
 
 
-def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace) -> dict[str, list[float]]:
-    """Tokens per second of each server in each turn, and milliseconds of the two steps."""
-    stock_target, _ = write_twin(folder, True, options.layers)
-    stock = Stock(stock_engine, stock_target, None, False, DEFAULT_CONTEXT, None, ("--device", gpu.device))
-    drafting = Launch(
-        "twin", *write_twin(folder, False, options.layers), extra=(RATES, VENDOR_RATES), engine=gpu.engine, gpu=gpu
-    )
-    launches = {"plain": replace(drafting, draft=None, extra=()), "draft": drafting}
-    commands = {"stock": stock.command(PLAIN)} | {name: server_command(own) for name, own in launches.items()}
-
-    samples: dict[str, list[float]] = {}
+def in_turns(commands: dict[str, list[str]], turns: int, measure: Callable[[str, Client], Figures]) -> Samples:
+    """Runs the servers side by side, and measures each once in every turn."""
+    samples: Samples = {}
     with ExitStack() as stack:
         clients = {
             name: stack.enter_context(run_server(command, is_stock=name == "stock")).client
             for name, command in commands.items()
         }
-        for _ in range(1 + options.turns):
+        for _ in range(1 + turns):
             for name, client in clients.items():
-                samples.setdefault(name, []).append(timed_reply(client, WARM_UP, options.tokens, ignore_eos=True).speed)
-    with ExitStack() as stack:  # apart, so that a small GPU holds them
-        costs = {length: folder / f"costs-{length}" for length in (0, 7)}
-        timed = {}
-        for length, file in costs.items():
-            launch = replace(drafting, draft_length=str(length), extra=(*drafting.extra, "--draft-costs", str(file)))
-            timed[length] = stack.enter_context(run_server(server_command(launch))).client
-        for _ in range(1 + options.turns):
-            for length, client in timed.items():
-                timed_reply(client, WARM_UP, options.tokens, ignore_eos=True)
-                samples.setdefault(f"step {length + 1}", []).append(recorded(costs[length], length))
-    return {name: values[1:] for name, values in samples.items()}  # the first turn compiles pipelines
+                for figure, value in measure(name, client).items():
+                    samples.setdefault(figure, []).append(value)
+    return {figure: values[1:] for figure, values in samples.items()}  # the first turn compiles pipelines
 
 
-def meets_goals(samples: dict[str, list[float]]) -> bool:
+def step_times(drafting: Launch, depth: int, folder: Path, options: argparse.Namespace) -> Samples:
+    """Milliseconds of a step of 1 token and of 8, in replies to a prompt of this length."""
+    lengths = {f"step {length + 1} at {depth}": length for length in (0, 7)}
+    commands = {
+        name: server_command(
+            replace(drafting, draft_length=str(length), extra=(*drafting.extra, "--draft-costs", str(folder / name)))
+        )
+        for name, length in lengths.items()
+    }
+
+    def measure(name: str, client: Client) -> Figures:
+        reply = {"n_predict": options.tokens, "temperature": 0, "ignore_eos": True}
+        client.call("/completion", {"prompt": filler_tokens(client, depth)} | reply)
+        client.call("/slots")  # waits until the slot is released, and its costs are saved
+        return {name: recorded(folder / name, lengths[name])}
+
+    return in_turns(commands, options.turns, measure)
+
+
+def race(gpu: Gpu, stock_engine: Path, folder: Path, options: argparse.Namespace) -> Samples:
+    """Tokens per second of each server in each turn, and milliseconds of the steps."""
+    context = max(options.depth, options.prompt) + options.tokens + 256
+    stock_target, _ = write_twin(folder, True, options.layers, options.vocabulary)
+    stock = Stock(stock_engine, stock_target, None, False, context, None, ("--device", gpu.device))
+    twin = write_twin(folder, False, options.layers, options.vocabulary)
+    drafting = Launch("twin", *twin, context=context, extra=(RATES, VENDOR_RATES), engine=gpu.engine, gpu=gpu)
+    launches = {"plain": replace(drafting, draft=None, extra=()), "draft": drafting}
+    commands = {"stock": stock.command(PLAIN)} | {name: server_command(own) for name, own in launches.items()}
+
+    def measure(name: str, client: Client) -> Figures:
+        lengths = () if name == "draft" else (options.prompt, options.depth)
+        prompts = {f"{name} prompt of {length}": prompt_speed(client, length) for length in lengths}
+        return prompts | {name: timed_reply(client, WARM_UP, options.tokens, ignore_eos=True).speed}
+
+    samples = in_turns(commands, options.turns, measure)
+    for depth in (SHALLOW, options.depth):  # apart, so that a small GPU holds them
+        samples |= step_times(drafting, depth, folder, options)
+    return samples
+
+
+def meets_goals(samples: Samples, prompt: int, depth: int) -> bool:
     goals = (
-        ("Step of 8 tokens over step of 1", "step 8", "step 1", "ms", 1.3),
+        *(
+            (f"Step of 8 tokens over step of 1, after {size}", f"step 8 at {size}", f"step 1 at {size}", "ms", goal)
+            for size, goal in ((SHALLOW, 1.3), (depth, 1.5))
+        ),
+        *(
+            (f"A prompt of {size} over stock's", f"plain prompt of {size}", f"stock prompt of {size}", "tokens/s", 1.0)
+            for size in (prompt, depth)
+        ),
         ("Plain decoding over stock's Q4_0", "plain", "stock", "tokens/s", 1.0),
         ("The draft, at simulated acceptance, over stock plain", "draft", "stock", "tokens/s", 3.0),
     )
@@ -94,6 +130,9 @@ def main() -> int:
     parser.add_argument("--prepare", action="store_true")
     parser.add_argument("--only", choices=["tests", "speed"])
     parser.add_argument("--layers", type=int, default=TARGET.layers, help="fewer, to rehearse on a rasteriser")
+    parser.add_argument("--vocabulary", type=int, default=TARGET.vocabulary, help="a smaller one, likewise")
+    parser.add_argument("--prompt", type=int, default=512, help="tokens of the short prompt")
+    parser.add_argument("--depth", type=int, default=8192, help="tokens of the long one, and before the deep steps")
     parser.add_argument("--tokens", type=int, default=256, help="per reply")
     parser.add_argument("--turns", type=int, default=7)
     options = parser.parse_args()
@@ -109,7 +148,7 @@ def main() -> int:
     has_passed = options.only == "speed" or not subprocess.run(command, cwd=ROOT, check=False).returncode
     if stock_engine:
         with tempfile.TemporaryDirectory() as scratch:
-            has_passed &= meets_goals(race(gpu, stock_engine, Path(scratch), options))
+            has_passed &= meets_goals(race(gpu, stock_engine, Path(scratch), options), options.prompt, options.depth)
     return 0 if has_passed else 1
 
 

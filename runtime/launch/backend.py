@@ -103,6 +103,14 @@ def on_cpu(launch: Launch, reporter: Reporter) -> Launch:
 
 
 def _on_proven_gpu(launch: Launch, backend: Backend, is_ranked: bool, reporter: Reporter) -> Launch:
+    """Each type of cache has its own kernels, so one that is chosen to fit in memory needs its own trial."""
+    placed = _after_trial(launch, backend, is_ranked, reporter)
+    if placed.kv_type == launch.kv_type:
+        return placed
+    return _after_trial(replace(launch, kv_type=placed.kv_type), backend, is_ranked, reporter)
+
+
+def _after_trial(launch: Launch, backend: Backend, is_ranked: bool, reporter: Reporter) -> Launch:
     """A benchmark's order outweighs the trial's timing, but not its check of the numbers."""
     if not (verdict := load_verdict(launch, backend)):
         require_no_long_build(backend)
@@ -122,9 +130,10 @@ def _try_out(launch: Launch, backend: Backend, reporter: Reporter) -> Verdict:
         gpu = listed_gpu(backend, engine, device)
     except DsparkError as error:
         return Verdict(launch.name, gpu, str(error))
-    placed = _on_gpu(launch, gpu, True, reporter)
+    placed = replace(_on_gpu(launch, gpu, True, reporter), kv_type=launch.kv_type)
 
-    reporter.note(f"Checking {launch.name} on {gpu.name} against the CPU, once.")
+    cache = " with a Q8_0 cache" * (launch.kv_type == KvType.q8_0)
+    reporter.note(f"Checking {launch.name}{cache} on {gpu.name} against the CPU, once.")
     expected = gpu_trial.sample(launch)
     try:
         found = gpu_trial.sample(placed)
@@ -140,11 +149,6 @@ def _on_gpu(launch: Launch, gpu: Gpu, may_leave: bool, reporter: Reporter) -> La
     if gpu.backend in WITHOUT_OUR_KERNELS:
         draft = launch.draft and portable_gguf(launch.draft, reporter)
         placed = replace(placed, target=portable_gguf(launch.target, reporter), draft=draft)
-    elif launch.kv_type == KvType.q8_0:
-        raise DsparkError(
-            f"Our attention kernel for {gpu.backend} reads only an F16 cache, and --kv-type is q8_0.",
-            "Use --kv-type f16 on a GPU, or --backend cpu for Q8_0.",
-        )
     return fit_in_memory(placed)
 
 

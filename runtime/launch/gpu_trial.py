@@ -9,14 +9,14 @@ from typing import Any
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.server import arguments
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.command import KvType, Launch, server_command
+from dspark.runtime.server.command import Launch, server_command
 from dspark.runtime.server.memory import FLAGS_THAT_SPARE_A_GPU
 from dspark.runtime.server.process import run_server
 
 GPU_SECONDS = 90
 """To load a model, or to answer one request. The first ones also compile the kernels."""
-BATCHES = (1, 8, 64)
-"""Each takes another kernel: a plain step, verification, and a prompt."""
+BATCHES = (1, 8, 32, 64)
+"""Each takes another kernel: a plain step, verification, a short prompt and a long one."""
 REPLY_TOKENS = 16
 LISTED, COMPARED = 100, 10
 TOLERANCE = 0.5
@@ -46,11 +46,9 @@ def gpu_split(launch: Launch) -> tuple[str, ...]:
 
 def trial_launch(launch: Launch) -> Launch:
     """Small, and with rounds of a fixed length, so that both sides do the same work."""
-    kv_type = KvType.f16 if launch.may_quantize_kv else launch.kv_type
     return replace(
         launch,
         context=256,
-        kv_type=kv_type,
         draft_length="3",
         lookup=False,
         parallel=1,

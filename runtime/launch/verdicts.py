@@ -13,7 +13,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.host.gpus import FOLDER, known_devices
-from dspark.runtime.launch.gpu_trial import gpu_split, trial_launch
+from dspark.runtime.launch.gpu_trial import gpu_split
 from dspark.runtime.records import read_record, write_record
 from dspark.runtime.server.command import Launch
 
@@ -43,7 +43,7 @@ def _path(launch: Launch, backend: Backend) -> Path:
     sources = [source and source.key() for source in (launch.source, launch.draft_source)]
     # They choose the device and the kernels, and are how people work around a driver.
     variables = sorted(item for item in os.environ.items() if re.match("GGML_|.*_VISIBLE_DEVICES", item[0]))
-    settings = (str(trial_launch(launch).kv_type), launch.threads, gpu_split(launch), variables)
+    settings = (str(launch.kv_type), launch.threads, gpu_split(launch), variables)
     key = short_hash(str(engine), built, known_devices(backend), sources, settings)
     return paths.home() / FOLDER / f"verdict-{backend}-{key}.json"
 

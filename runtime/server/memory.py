@@ -10,6 +10,7 @@ from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
+from dspark.runtime.host.backends import WITHOUT_OUR_KERNELS
 from dspark.runtime.host.limits import available_memory, obtainable_memory
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import embedding_bytes
@@ -104,8 +105,9 @@ def fit_in_memory(launch: Launch) -> Launch:
     on_disk = embedding_bytes(launch.target)
     if memory_needed(launch) - on_disk <= budget:
         return launch
-    # Only the CPU's Q8_0 attention is known to give a token the same result in every size of batch.
-    if launch.may_quantize_kv and not launch.gpu and _takes_q8_0(launch.target):
+    # Only our Q8_0 attention is known to give a token the same result in every size of batch.
+    has_our_kernels = not launch.gpu or launch.gpu.backend not in WITHOUT_OUR_KERNELS
+    if launch.may_quantize_kv and has_our_kernels and _takes_q8_0(launch.target):
         launch = replace(launch, kv_type=KvType.q8_0)
     if memory_needed(launch) - on_disk <= budget:
         return launch

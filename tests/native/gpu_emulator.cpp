@@ -3,6 +3,7 @@
 
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -46,6 +47,7 @@ static uint32_t floatBitsToUint(float value) {
 }  // namespace dspark_gpu
 
 #include "dspark-gpu/kernels.h"
+#include "dspark-gpu/pass.h"
 
 using namespace dspark_gpu;
 
@@ -101,21 +103,39 @@ struct runner {
     }
 };
 
+using on_node   = void (*)(ggml_tensor *);
+using on_launch = void (*)(uint kernel, uint n_workgroups);
+
+struct emulated_pass : pass {
+    emulated_pass(size_t range, on_node stock, on_launch launched) : pass({ range }, true), stock(stock), launched(launched) {}
+
+    void * replace_scratch(size_t bytes) override {
+        held.assign(bytes / 16 + 1, uvec4(~0u, ~0u, ~0u, ~0u));
+        return held.data();
+    }
+
+    void run(const launch & job, void * memory) override {
+        launched(uint(job.name), job.grid[0] * job.grid[1] * job.grid[2]);
+        run_kernel(job, runner{ job, memory });
+    }
+
+    void multiply(ggml_tensor * product) override { stock(product); }
+
+    on_node            stock;
+    on_launch          launched;
+    std::vector<uvec4> held;
+};
+
 }  // namespace
 
-// False if our kernels do not take the node. `range` is the most that one buffer may hold.
-extern "C" bool emulate(const ggml_tensor * node, size_t range) {
-    const limits device = { range };
-    if (!takes(node, device)) {
-        return false;
+// `range` is the most that one buffer may hold, and `stock` computes what our kernels leave.
+extern "C" void emulate(const ggml_cgraph * graph, size_t range, on_node stock, on_launch launched) {
+    emulated_pass ours(range, stock, launched);
+    for (int index = 0; index < graph->n_nodes;) {
+        const int n_computed = ours.compute(graph, index, 0);
+        if (n_computed == 0) {
+            stock(graph->nodes[index]);
+        }
+        index += std::max(n_computed, 1);
     }
-    const plan         jobs = plan_for(node, nullptr, device);
-    std::vector<uvec4> scratch(jobs.scratch_bytes / 16 + 1, uvec4(~0u, ~0u, ~0u, ~0u));
-    if (jobs.scratch_bytes > 0) {
-        run_kernel(jobs.first, runner{ jobs.first, scratch.data() });
-    }
-    for (const launch & job : jobs.rest) {
-        run_kernel(job, runner{ job, scratch.data() });
-    }
-    return true;
 }

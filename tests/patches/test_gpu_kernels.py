@@ -1,5 +1,6 @@
 """Every GPU kernel against the CPU: on Vulkan with and without integer dot products, and as CUDA and HIP compile it."""
 
+import itertools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -10,10 +11,12 @@ import numpy as np
 import pytest
 from harness import ROOT, compile_library
 
+from dspark.convert import blocks
 from dspark.convert.encodings import BY_NAME, Q8_0
 
-TOKENS = [*range(1, 10), 16, 17, 64, 70]
-SMALL_BATCH = 16
+TOKENS = [*range(1, 10), 16, 17, 63]
+SMALL_BATCH, PROMPT_BATCH = 16, 64
+CACHES = ["f16", "q8_0"]
 EMULATED_RANGE = 4 << 20
 VARIANTS = {
     "floats": {"GGML_VK_DISABLE_INTEGER_DOT_PRODUCT": "1"},
@@ -75,6 +78,11 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-3 * np.abs(expected).mean(), equal_nan=False)
 
 
+def assert_near(actual, expected):
+    """Stock's products round inputs in their own way or not at all, and may sum in F16."""
+    assert np.linalg.norm(actual - expected) < 0.02 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(
     ("kind", "n_rows", "width"),
     [("w4", 67, 2048), ("w4", 13, 6144), ("w4", 1, 10240), ("w4", 5, 768), ("w6", 131, 2048), ("w6", 3, 256)],
@@ -96,7 +104,38 @@ def test_a_small_batch_gives_each_token_the_bits_that_it_gets_alone(device, cpu,
         assert (device.run(ggml_graphs.product, kind, rows, inputs[:n_tokens]) == alone[:n_tokens]).all()
 
 
-@pytest.mark.parametrize("n_tokens", [1, 8, 20])
+@pytest.mark.parametrize(("kind", "n_rows", "width"), [("w4", 67, 2048), ("w4", 128, 768), ("w6", 9, 256)])
+def test_a_prompt_gets_stocks_product_of_the_same_weights(device, cpu, kind, n_rows, width):
+    rows = random_rows(kind, n_rows, width)
+    copy = blocks.pack_q8_0(blocks.unpack(rows, BY_NAME[kind].bits))
+    for n_tokens in (PROMPT_BATCH, 70):
+        inputs = random_inputs(n_tokens, width)
+        actual, expected = (run(ggml_graphs.product, kind, rows, inputs) for run in (device.run, cpu))
+        assert (actual == device.run(ggml_graphs.product, "q8_0", copy, inputs, None, 0)).all()
+        assert_near(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("n_tokens", "steps"),
+    [
+        (1, "quantize matvec matvec quantize matvec"),
+        (8, "quantize matvec matvec quantize matvec"),
+        (20, "quantize matmul matmul SWIGLU quantize matmul ADD"),
+        (64, "expand MUL_MAT expand MUL_MAT SWIGLU expand MUL_MAT ADD"),
+    ],
+)
+def test_a_block_rounds_each_input_once_and_fuses_what_follows_a_product(device, cpu, n_tokens, steps):
+    matrices = [random_rows("w4", *shape, seed) for seed, shape in enumerate([(512, 256), (512, 256), (256, 512)])]
+    inputs = random_inputs(n_tokens, 256) / 16
+    actual = device.run(ggml_graphs.feed_forward, *matrices, inputs)
+    if device.variant == "emulated":
+        assert [name for name, _ in device.run(ggml_graphs.steps)] == steps.split()
+    assert_near(actual, cpu(ggml_graphs.feed_forward, *matrices, inputs))
+    if n_tokens <= SMALL_BATCH:
+        assert (actual[-1:] == device.run(ggml_graphs.feed_forward, *matrices, inputs[-1:])).all()
+
+
+@pytest.mark.parametrize("n_tokens", [1, 8, 20, 64])
 def test_a_residual_is_added_as_if_apart(device, n_tokens):
     rows, inputs = random_rows("w4", 64, 512), random_inputs(n_tokens, 512)
     residual = random_inputs(n_tokens, 64)
@@ -135,43 +174,63 @@ def test_logits_that_are_too_large_for_one_buffer(device, cpu, kind):
 
 
 def test_the_variant_is_the_one_that_ran(device):
-    for n_tokens in (1, 64):
+    for n_tokens in (1, 20):
         device.run(ggml_graphs.product, "w4", random_rows("w4", 4, 256), random_inputs(n_tokens, 256))
     suffix, log = "_dot" * (device.variant == "integer dot"), device.run(ggml_graphs.log)
     for kernel in ("quantize", "matvec", "matmul"):
         assert (f"compiling dspark_{kernel}{suffix} for" in log) == device.is_vulkan
 
 
-def attention_case(n_streams, n_tokens, n_heads, n_kv_heads, size, n_cells, depth):
+def attention_case(cache, n_streams, n_tokens, n_heads, n_kv_heads, size, n_cells, depth):
     rng = np.random.default_rng(2)
     queries = rng.normal(0, 2, (n_streams, n_tokens, n_heads, size)).astype(np.float32)
     keys, values = rng.normal(0, 1, (2, n_streams, n_cells, n_kv_heads, size)).astype(np.float16)
+    if cache == "q8_0":
+        keys, values = (Q8_0.encode(part.astype(np.float32)) for part in (keys, values))
     is_seen = np.arange(n_cells) <= depth + np.arange(n_tokens)[:, None]
     is_seen = is_seen & (rng.random((n_streams, 1, n_cells)) < 0.9)
     is_seen[..., 128:256] = False  # another request's cells
     return queries, keys, values, np.where(is_seen, 0, -np.inf).astype(np.float16), size**-0.5
 
 
+ATTENTION_SHAPES = [
+    (1, 8, 16, 2, 128, 512, 380),
+    (1, 16, 9, 3, 64, 256, 20),
+    (2, 7, 4, 2, 128, 512, 300),
+    (1, 1, 2, 2, 96, 300, 299),
+    (1, 13, 12, 1, 32, 130, 100),
+]
+
+
 @pytest.mark.parametrize(
-    "shape",
-    [(1, 8, 16, 2, 128, 512, 380), (1, 16, 9, 3, 64, 256, 20), (2, 7, 4, 2, 128, 512, 300), (1, 1, 2, 2, 96, 300, 299)],
+    ("cache", "shape"), [*itertools.product(CACHES, ATTENTION_SHAPES), ("f16", (1, 3, 4, 2, 40, 128, 90))], ids=str
 )
-def test_attention_matches_numpy(device, shape):
-    queries, keys, values, mask, scale = case = attention_case(*shape)
+def test_attention_matches_numpy(device, cache, shape):
+    queries, keys, values, mask, scale = case = attention_case(cache, *shape)
+    if cache == "q8_0":
+        keys, values = map(Q8_0.decode, (keys, values))
     keys, values = (part.astype(float).repeat(shape[2] // shape[3], axis=2) for part in (keys, values))
     weights = np.exp(np.einsum("sthd,schd->sthc", queries, keys) * scale + mask[:, :, None])
     expected = np.einsum("sthc,schd->sthd", weights / weights.sum(-1, keepdims=True), values)
     np.testing.assert_allclose(device.run(ggml_graphs.attend, *case), expected, atol=2e-5)
 
 
-def test_attention_gives_each_token_the_bits_that_it_gets_alone(device):
+@pytest.mark.parametrize("cache", CACHES)
+def test_attention_gives_each_token_the_bits_that_it_gets_alone(device, cache):
     """llama.cpp pads the cache to 256 cells, so a batch that crosses that line sees a longer one."""
-    queries, keys, values, mask, scale = attention_case(1, 8, 16, 2, 128, 768, 508)
+    queries, keys, values, mask, scale = attention_case(cache, 1, SMALL_BATCH, 16, 2, 128, 768, 508)
     together = device.run(ggml_graphs.attend, queries, keys, values, mask, scale)
-    for token in range(8):
-        own, cells = slice(token, token + 1), slice(512 if token < 4 else 768)
+    for first, end in ((0, 1), (3, 4), (4, 5), (15, 16), (1, 4), (2, 7), (0, 8), (5, 14)):
+        own, cells = slice(first, end), slice(512 if end <= 4 else 768)
         parts = (queries[:, own], keys[:, cells], values[:, cells], mask[:, own, cells])
         assert (device.run(ggml_graphs.attend, *parts, scale) == together[:, own]).all()
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+@pytest.mark.parametrize("n_tokens", [1, 8])
+def test_one_workgroup_reads_a_span_for_every_token(device, n_tokens):
+    device.run(ggml_graphs.attend, *attention_case("f16", 1, n_tokens, 16, 2, 128, 384, 300))
+    assert dict(device.run(ggml_graphs.steps))["attend"] == 2 * 384 // 128
 
 
 def exponential_noise(key, n_vocab):

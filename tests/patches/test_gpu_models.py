@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from draft_log import DRAFTED, NO_DRAFT, PROMPT
+from gpu_fixtures import environment
 from harness import ROOT, compile_library, wait_for
 
 from dspark.convert.conversion import convert
@@ -63,13 +64,42 @@ def test_logits_match_the_cpus(serve, small, plain, length):
     np.testing.assert_allclose(actual, expected, atol=LOG_PROBABILITY_TOLERANCE)
 
 
-@pytest.mark.parametrize("settings", SETTINGS)
-def test_the_draft_changes_no_token_or_probability(serve, small, gpu, settings):
-    """Past cell 256, where the cache's padding grows."""
+def test_a_q8_0_cache_matches_the_cpus(serve, small, gpu):
+    """The prompt's attention is stock's, and the last step's is ours."""
+    results = []
+    for device in (None, gpu):
+        with serve(small.target, None, "--verbose", context=1024, kv_type="q8_0", gpu=device) as server:
+            server.complete(PROMPT[:-8], 1)
+            results.append(server.log_probabilities(PROMPT, tiny.VOCAB))
+    assert "K (q8_0)" in server.log
+    assert gpu.backend != "vulkan" or re.search(r"compiling dspark_attend\w* for format 4", server.log)
+    np.testing.assert_allclose(*results, atol=LOG_PROBABILITY_TOLERANCE)
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_the_branches_for_integrated_gpus_give_the_same_bits(serve, small, gpu, cache):
+    """There the model is not mapped, and the host reads and writes the device's memory in place."""
+    if gpu.backend != "vulkan":
+        pytest.skip("only Vulkan can be forced to take them")
+    replies = []
+    for variables in ({}, {"GGML_VK_FORCE_INTEGRATED": "1"}):
+        launch = {"draft_length": "7", "context": 1024, "kv_type": cache, "gpu": gpu}
+        with environment(variables), serve(small.target, small.draft, "--verbose", **launch) as server:
+            replies.append(server.complete(PROMPT, 24, temperature=2, n_probs=2, ignore_eos=True))
+    assert "uma: 1" in server.log
+    assert_all_on_device(server, gpu)
+    assert replies[1]["completion_probabilities"] == replies[0]["completion_probabilities"]
+    assert replies[1]["timings"]["draft_n_accepted"] == replies[0]["timings"]["draft_n_accepted"] > 0
+
+
+@pytest.mark.parametrize(("cache", "settings"), [*(("f16", each) for each in SETTINGS), ("q8_0", SETTINGS[1])])
+def test_the_draft_changes_no_token_or_probability(serve, small, gpu, cache, settings):
+    """After a prompt of two batches, and past cell 256, where the cache's padding grows."""
     settings = settings | {"n_probs": 2, "ignore_eos": True}
     replies = []
     for draft, length in ((None, "auto"), (small.draft, "7"), (small.draft, "auto")):
-        with serve(small.target, draft, draft_length=length, context=1024, gpu=gpu) as server:
+        launch = {"draft_length": length, "context": 1024, "kv_type": cache, "gpu": gpu}
+        with serve(small.target, draft, "--ubatch-size", 128, **launch) as server:
             replies.append(server.complete(PROMPT + PROMPT[1:110], 40, **settings))
     assert replies[1]["timings"]["draft_n_accepted"] > 0 or "temperature" not in settings
     for reply in replies[1:]:

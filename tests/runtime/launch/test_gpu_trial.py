@@ -143,18 +143,28 @@ def test_auto_starts_no_build(mock, small, monkeypatch, capsys):
     assert not prepared(small).gpu and capsys.readouterr().err == ""
 
 
-def test_a_small_gpu_gets_a_smaller_context_but_never_q8_0(mock, small, capsys):
-    (mock.folder / "free").write_text("215")
+def test_a_small_gpu_gets_a_q8_0_cache_after_its_own_trial_and_then_a_smaller_context(mock, small, capsys):
+    (mock.folder / "free").write_text("205")
     launch = prepared(small)
-    assert launch.gpu and launch.kv_type == "f16" and 2048 <= launch.context < 8192
+    assert launch.gpu and launch.kv_type == "q8_0" and 2048 <= launch.context < 8192
+    assert "with a Q8_0 cache on Mock GPU against the CPU" in capsys.readouterr().err
+    trials = [line for line in (mock.folder / "calls").read_text().splitlines() if "--model" in line]
+    assert ["--cache-type-k q8_0" in line for line in trials] == [False, False, True, True]
+    assert prepared(small) == launch and "Checking" not in capsys.readouterr().err
     assert not prepared(small, ctx=8192).gpu and "available to Mock GPU" in capsys.readouterr().err
 
 
-def test_a_q8_0_cache_stays_on_the_cpu(mock, small, capsys):
-    assert not prepared(small, kv_type=KvType.q8_0).gpu and "only an F16 cache" in capsys.readouterr().err
-    assert not (mock.folder / "calls").read_text()
-    with pytest.raises(DsparkError, match="only an F16 cache"):
-        prepared(small, kv_type=KvType.q8_0, backend=Backend.vulkan)
+@pytest.mark.parametrize("backend", [Backend.auto, Backend.vulkan])
+def test_a_gpu_takes_a_q8_0_cache(mock, small, backend):
+    launch = prepared(small, kv_type=KvType.q8_0, backend=backend)
+    assert launch.gpu and launch.kv_type == "q8_0"
+
+
+def test_a_gpu_that_is_wrong_with_a_q8_0_cache_alone_is_used_with_f16_alone(mock, small, capsys):
+    assert prepared(small).gpu
+    mock.fault("wrong")
+    assert not prepared(small, kv_type=KvType.q8_0).gpu and "differ from the CPU's" in capsys.readouterr().err
+    assert prepared(small).gpu
 
 
 @pytest.mark.parametrize("names", ["a", "ab"])
@@ -178,9 +188,9 @@ def test_a_failure_on_the_cpu_is_not_held_against_the_gpu(mock, small, tmp_path)
 def test_where_numbers_may_differ():
     right = {token: -1.0 - token for token in range(20)}
     close = {token: value + 0.1 for token, value in right.items()}
-    cpu = gpu_trial.Sample([right] * 3, [(0, right)] * 3, 1)
+    cpu = gpu_trial.Sample([right] * 4, [(0, right)] * 3, 1)
     for wrong in ({token + 50: value for token, value in right.items()}, dict.fromkeys(right, math.nan), {}):
-        assert gpu_trial.disagreement(cpu, replace(cpu, after_batches=[close, close, wrong])) == "in a batch of 64"
+        assert gpu_trial.disagreement(cpu, replace(cpu, after_batches=[*[close] * 3, wrong])) == "in a batch of 64"
         assert gpu_trial.disagreement(cpu, replace(cpu, reply=[(0, close), (1, wrong)])) == "in a reply"
         assert not gpu_trial.disagreement(cpu, replace(cpu, reply=[(1, close), (0, wrong)]))
 

@@ -1,18 +1,29 @@
-// One token's attention over one span of an F16 cache, for the COUNT heads that share it.
+// Attention over one span of a cache of the type FORMAT, for all the queries that share a KV head. A query is one head of
+// one token. The workgroup brings each key and value into shared memory once, a slice at a time, and each of its teams
+// multiplies them with COUNT queries.
 //
-// Spans have a fixed size and are merged in order. A token's result therefore depends neither on the tokens beside it
-// nor on the masked cells after it, as it does in stock kernels, which size their splits by the batch.
+// Spans have a fixed size and are merged in order, and every sum in a span has one order. A token's result therefore
+// depends neither on the tokens beside it nor on the masked cells after it, as it does in stock kernels, which size their
+// splits by the batch.
 #include "partial.inc"
 
-CONSTANT uint PARTS  = SPAN_KEYS / MAX_COUNT;  // threads that look for one head's highest score
-CONSTANT uint SCORES = COUNT * SPAN_KEYS;      // in the tile, after the queries
-CONSTANT uint TOPS   = 2 * COUNT * SPAN_KEYS;
+CONSTANT uint TEAM    = 32;                // threads that share queries, and the terms of a sum in one slice
+CONSTANT uint OWN     = SPAN_KEYS / TEAM;  // keys that a thread scores, and then values of a head that it sums
+CONSTANT uint QUERIES = ATTEND_TEAMS * COUNT;
+CONSTANT uint STRIDE  = TEAM + 4;          // spreads a column over the memory banks, and keeps rows aligned
 
-WORKGROUP(SPAN_KEYS, float, TOPS + COUNT * PARTS)
+// The tile starts with a slice of the keys or the values.
+CONSTANT uint FACTORS = SPAN_KEYS * STRIDE;  // for each query, a slice of itself or of its weights
+CONSTANT uint TOPS    = FACTORS + QUERIES * STRIDE;
+CONSTANT uint IS_SEEN = TOPS + QUERIES;
+
+WORKGROUP(ATTEND_TEAMS * TEAM, float, IS_SEEN + 1)
 
 INPUT(0, float, queries)
 INPUT(1, uvec4, keys)
-INPUT(2, uint16_t, values)
+INPUT(2, uvec4, values)
+INPUT(1, uint16_t, key_words)  // Q8_0 blocks are aligned to no more than that
+INPUT(2, uint16_t, value_words)
 INPUT(3, uint16_t, mask)
 OUTPUT(4, float, partials)
 
@@ -28,102 +39,213 @@ ARGUMENT(10, cell_head_stride)
 ARGUMENT(11, cell_stream_stride)
 ARGUMENT(12, mask_stride)
 ARGUMENT(13, mask_stream_stride)
+ARGUMENT(14, n_sharing)  // heads for each KV head
+ARGUMENT(15, n_groups)   // workgroups for each stream
 
 CONSTANT uint MASKED = 0xfc00u;
 
-FUNCTION uint cell_start(uint key) {
-    return group_x / n_tokens * cell_stream_stride + group_y * cell_head_stride + key * cell_stride;
+FUNCTION uint stream() {
+    return group_x / n_groups;
 }
 
-FUNCTION void score(uint key, uint bias) {
-    float sums[COUNT];
-    UNROLL for (uint head = 0; head < COUNT; ++head) {
-        sums[head] = 0.0f;
-    }
-    for (uint start = 0; bias != MASKED && start < head_size; start += 8) {
-        const uvec4 eight = keys[(cell_start(key) + start) / 8];
+// `query` counts within the workgroup. The last ones may lie past the last token.
+FUNCTION uint token_of(uint query) {
+    return (group_x % n_groups * QUERIES + query) / n_sharing;
+}
+
+FUNCTION uint head_of(uint query) {
+    return group_y * n_sharing + (group_x % n_groups * QUERIES + query) % n_sharing;
+}
+
+FUNCTION uint own_query(uint row) {
+    return thread / TEAM * COUNT + row;
+}
+
+FUNCTION uint own_factor(uint row) {
+    return FACTORS + own_query(row) * STRIDE + thread % TEAM;
+}
+
+FUNCTION uint result_start(uint query) {
+    return partial_start(stream() * n_tokens + token_of(query), head_of(query), group_z);
+}
+
+FUNCTION uint cache_word(bool is_value, uint start, uint constant) {
+    return is_value ? uint(ELEMENT(value_words, start, constant)) : uint(ELEMENT(key_words, start, constant));
+}
+
+// Eight values of a cell, from `place` on, go to `at` in the tile.
+FUNCTION void stage_eight(bool is_value, uint key, uint place, uint at) {
+    const uint cell = stream() * cell_stream_stride + group_y * cell_head_stride +
+                      min(group_z * SPAN_KEYS + key, n_keys - 1) * cell_stride;
+    vec4 fours[2];
+    if (FORMAT == FORMAT_Q8_0) {
+        const uint  block = cell + place / LANE_VALUES * Q8_0_WORDS;
+        const float step  = low_half(cache_word(is_value, block, 0u));
         UNROLL for (uint i = 0; i < 8; ++i) {
-            const float part = low_half(eight[i / 2] >> i % 2 * 16);
-            UNROLL for (uint head = 0; head < COUNT; ++head) {
-                sums[head] = fma(part, tile[head * SPAN_KEYS + start + i], sums[head]);
+            const uint pair     = cache_word(is_value, block + place % LANE_VALUES / 2, 1 + i / 2);
+            fours[i / 4][i % 4] = step * float(int(pair << (24 - i % 2 * 8)) >> 24);
+        }
+    } else {
+        const uvec4 eight = is_value ? values[(cell + place) / 8] : keys[(cell + place) / 8];
+        UNROLL for (uint i = 0; i < 8; ++i) {
+            fours[i / 4][i % 4] = low_half(eight[i / 2] >> i % 2 * 16);
+        }
+    }
+    STORE_FOUR(at, fours[0]);
+    STORE_FOUR(at + 4, fours[1]);
+}
+
+// Neighbouring threads read neighbouring bytes. Past the head's end, they read its last eight values again.
+FUNCTION void stage(bool is_value, uint first_key, uint first_place, uint width, uint stride) {
+    UNROLL for (uint turn = 0; turn < SPAN_KEYS / ATTEND_TEAMS / 8; ++turn) {
+        const uint index = (turn * ATTEND_TEAMS * TEAM + thread) * 8;
+        stage_eight(is_value, first_key + index / width, min(first_place + index % width, head_size - 8),
+                    index / width * stride + index % width);
+    }
+}
+
+// Adds a slice's terms to the thread's sums, four at a time. A row of the slice is one key's, and so holds terms of one
+// score, or one term of each of the thread's values.
+FUNCTION void add_slice(INOUT float sums[COUNT][OWN], bool is_value) {
+    if (token_of(own_query(0u)) >= n_tokens) {
+        return;
+    }
+    ROLLED for (uint four = 0; four < TEAM / 4; ++four) {
+        vec4 cells[OWN];
+        UNROLL for (uint i = 0; i < OWN; ++i) {
+            const uint at = is_value ? (four * 4 + i) * SPAN_KEYS + thread % TEAM * OWN :
+                                       (i * TEAM + thread % TEAM) * STRIDE + four * 4;
+            cells[i]      = LOAD_FOUR(at);
+        }
+        UNROLL for (uint row = 0; row < COUNT; ++row) {
+            const vec4 factors = LOAD_FOUR(FACTORS + own_query(row) * STRIDE + four * 4);
+            UNROLL for (uint term = 0; term < 4; ++term) {
+                UNROLL for (uint i = 0; i < OWN; ++i) {
+                    PRECISE float sum = fma(is_value ? cells[term][i] : cells[i][term], factors[term], sums[row][i]);
+                    sums[row][i]      = sum;
+                }
             }
         }
     }
-    UNROLL for (uint head = 0; head < COUNT; ++head) {
-        tile[SCORES + thread * COUNT + head] = bias == MASKED ? LOWEST : sums[head] + low_half(bias);
-    }
 }
 
-FUNCTION float top_of(uint head) {
+// Starts each score at its bias, and returns the highest. A masked one starts at LOWEST, which no term is able to move.
+FUNCTION float read_mask(INOUT float scores[COUNT][OWN]) {
     float top = LOWEST;
-    UNROLL for (uint part = 0; part < PARTS; ++part) {
-        top = max(top, tile[TOPS + head * PARTS + part]);
+    UNROLL for (uint row = 0; row < COUNT; ++row) {
+        const uint start = stream() * mask_stream_stride + min(token_of(own_query(row)), n_tokens - 1) * mask_stride;
+        UNROLL for (uint i = 0; i < OWN; ++i) {
+            const uint key  = group_z * SPAN_KEYS + i * TEAM + thread % TEAM;
+            const uint bias = uint(mask[start + min(key, n_keys - 1)]);
+            scores[row][i]  = bias == MASKED || key >= n_keys ? LOWEST : low_half(bias);
+            top             = max(top, scores[row][i]);
+        }
     }
     return top;
 }
 
-// Turns scores into weights, relative to each head's highest.
-FUNCTION void weigh(uint bias) {
-    if (thread < COUNT * PARTS) {
+// The same for the whole workgroup.
+FUNCTION bool is_any(bool is_true) {
+    if (thread == 0) {
+        tile[IS_SEEN] = 0.0f;
+    }
+    barrier();
+    if (is_true) {
+        tile[IS_SEEN] = 1.0f;
+    }
+    barrier();
+    return tile[IS_SEEN] != 0.0f;
+}
+
+FUNCTION void score(INOUT float scores[COUNT][OWN]) {
+    for (uint first = 0; first < head_size; first += TEAM) {
+        stage(false, 0u, first, TEAM, STRIDE);
+        const uint place = first + thread % TEAM;
+        UNROLL for (uint row = 0; row < COUNT; ++row) {
+            const uint start = stream() * query_stream_stride + head_of(own_query(row)) * query_head_stride +
+                               min(token_of(own_query(row)), n_tokens - 1) * query_token_stride;
+            const float part      = queries[start + min(place, head_size - 1)] * uintBitsToFloat(scale);
+            tile[own_factor(row)] = place < head_size ? part : 0.0f;
+        }
+        barrier();
+        add_slice(scores, false);
+        barrier();
+    }
+}
+
+// Turns scores into weights, relative to each query's highest.
+FUNCTION void weigh(INOUT float scores[COUNT][OWN]) {
+    UNROLL for (uint row = 0; row < COUNT; ++row) {
         float top = LOWEST;
-        UNROLL for (uint key = 0; key < SPAN_KEYS; key += PARTS) {
-            top = max(top, tile[SCORES + (key + thread % PARTS) * COUNT + thread / PARTS]);
+        UNROLL for (uint i = 0; i < OWN; ++i) {
+            top = max(top, scores[row][i]);
+        }
+        tile[own_factor(row)] = top;
+    }
+    barrier();
+    if (thread < QUERIES) {
+        float top = LOWEST;
+        UNROLL for (uint first = 0; first < TEAM; first += 4) {
+            const vec4 four = LOAD_FOUR(FACTORS + thread * STRIDE + first);
+            top             = max(top, max(max(four[0], four[1]), max(four[2], four[3])));
         }
         tile[TOPS + thread] = top;
     }
     barrier();
-    UNROLL for (uint head = 0; head < COUNT; ++head) {
-        const uint at = SCORES + thread * COUNT + head;
-        tile[at]      = bias == MASKED ? 0.0f : exp(tile[at] - top_of(head));
+    UNROLL for (uint row = 0; row < COUNT; ++row) {
+        UNROLL for (uint i = 0; i < OWN; ++i) {
+            PRECISE float gap    = scores[row][i] - tile[TOPS + own_query(row)];
+            const float   weight = exp(gap);
+            scores[row][i]       = scores[row][i] > LOWEST ? weight : 0.0f;
+        }
     }
 }
 
-FUNCTION void add_values(uint first_key) {
-    float sums[COUNT];
-    UNROLL for (uint head = 0; head < COUNT; ++head) {
-        sums[head] = 0.0f;
+FUNCTION void write_summary(float top, float total) {
+    if (thread < QUERIES && token_of(thread) < n_tokens) {
+        partials[result_start(thread) + PARTIAL_TOP]   = top;
+        partials[result_start(thread) + PARTIAL_TOTAL] = total;
     }
-    for (uint start = 0; start < SPAN_KEYS; start += 8) {
-        UNROLL for (uint i = 0; i < 8; ++i) {
-            const float value = low_half(uint(values[cell_start(min(first_key + start + i, n_keys - 1)) + thread]));
-            UNROLL for (uint head = 0; head < COUNT; ++head) {
-                sums[head] = fma(value, tile[SCORES + (start + i) * COUNT + head], sums[head]);
+}
+
+FUNCTION void add_values(INOUT float weights[COUNT][OWN]) {
+    float sums[COUNT][OWN];
+    UNROLL for (uint i = 0; i < COUNT * OWN; ++i) {
+        sums[i / OWN][i % OWN] = 0.0f;
+    }
+    PRECISE float total = 0.0f;
+    UNROLL for (uint slice = 0; slice < OWN; ++slice) {
+        stage(true, slice * TEAM, 0u, SPAN_KEYS, SPAN_KEYS);
+        UNROLL for (uint row = 0; row < COUNT; ++row) {
+            tile[own_factor(row)] = weights[row][slice];
+        }
+        barrier();
+        add_slice(sums, true);
+        if (thread < QUERIES) {
+            UNROLL for (uint first = 0; first < TEAM; first += 4) {
+                const vec4 four = LOAD_FOUR(FACTORS + thread * STRIDE + first);
+                total += (four[0] + four[1]) + (four[2] + four[3]);
             }
         }
+        barrier();
     }
-    UNROLL for (uint head = 0; head < COUNT; ++head) {
-        partials[partial_start(group_x, group_y * COUNT + head, group_z) + PARTIAL_VALUES + thread] = sums[head];
+    write_summary(tile[TOPS + min(thread, QUERIES - 1)], total);
+    UNROLL for (uint row = 0; row < COUNT; ++row) {
+        if (token_of(own_query(row)) < n_tokens && thread % TEAM * OWN < head_size) {
+            UNROLL for (uint i = 0; i < OWN; ++i) {
+                ELEMENT(partials, result_start(own_query(row)) + thread % TEAM * OWN, PARTIAL_VALUES + i) = sums[row][i];
+            }
+        }
     }
 }
 
 FUNCTION void run() {
-    const uint stream = group_x / n_tokens;
-    const uint token  = group_x % n_tokens;
-    const uint key    = group_z * SPAN_KEYS + thread;
-    const uint bias   = key < n_keys ? uint(mask[stream * mask_stream_stride + token * mask_stride + key]) : MASKED;
-
-    if (thread < head_size) {
-        const uint start = stream * query_stream_stride + token * query_token_stride + thread;
-        UNROLL for (uint head = 0; head < COUNT; ++head) {
-            tile[head * SPAN_KEYS + thread] = queries[start + (group_y * COUNT + head) * query_head_stride] * uintBitsToFloat(scale);
-        }
-    }
-    barrier();
-    score(key, bias);
-    barrier();
-    weigh(bias);
-    barrier();
-
-    if (thread < head_size && top_of(0u) > LOWEST) {
-        add_values(group_z * SPAN_KEYS);
-    }
-    if (thread < COUNT) {
-        float total = 0.0f;
-        for (uint other = 0; other < SPAN_KEYS; ++other) {
-            total += tile[SCORES + other * COUNT + thread];
-        }
-        const uint start                = partial_start(group_x, group_y * COUNT + thread, group_z);
-        partials[start + PARTIAL_TOP]   = top_of(thread);
-        partials[start + PARTIAL_TOTAL] = total;
+    float scores[COUNT][OWN];
+    if (is_any(read_mask(scores) > LOWEST)) {
+        score(scores);
+        weigh(scores);
+        add_values(scores);
+    } else {  // padding, or another request's cells
+        write_summary(LOWEST, 0.0f);
     }
 }

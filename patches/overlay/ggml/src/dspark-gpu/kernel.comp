@@ -14,7 +14,9 @@ layout(constant_id = 1) const uint COUNT = 1;
 #define CONSTANT const
 #define FUNCTION
 #define PRECISE precise
+#define INOUT inout
 #define UNROLL [[unroll]]
+#define ROLLED [[dont_unroll]]
 
 #include "shapes.inc"
 
@@ -25,6 +27,8 @@ layout(push_constant) uniform launch { uint arguments[MAX_ARGUMENTS]; };
 #define OUTPUT(index, type, name) layout(binding = index) writeonly buffer name##_buffer { type name[]; };
 #define ARGUMENT(index, name) uint name = arguments[index];
 #define ELEMENT(name, start, constant) name[(start) + (constant)]
+#define LOAD_FOUR(at) vec4(tile[at], tile[(at) + 1], tile[(at) + 2], tile[(at) + 3])
+#define STORE_FOUR(at, four) (tile[at] = (four).x, tile[(at) + 1] = (four).y, tile[(at) + 2] = (four).z, tile[(at) + 3] = (four).w)
 
 #define thread gl_LocalInvocationID.x
 #define group_x gl_WorkGroupID.x
@@ -68,6 +72,8 @@ uint high_product(uint a, uint b) {
 #include "matvec.inc"
 #elif defined(KERNEL_matmul)
 #include "matmul.inc"
+#elif defined(KERNEL_expand)
+#include "expand.inc"
 #elif defined(KERNEL_rows)
 #include "rows.inc"
 #elif defined(KERNEL_attend)

@@ -23,6 +23,14 @@ struct alignas(16) uvec4 {
     DSPARK_DEVICE uint operator[](uint i) const { return i == 0 ? x : i == 1 ? y : i == 2 ? z : w; }
 };
 
+struct alignas(16) vec4 {
+    float parts[4];
+
+    DSPARK_DEVICE float & operator[](uint i) { return parts[i]; }
+
+    DSPARK_DEVICE float operator[](uint i) const { return parts[i]; }
+};
+
 struct bindings {
     void * buffers[MAX_BUFFERS];
     uint   arguments[MAX_ARGUMENTS];
@@ -52,11 +60,14 @@ struct invocation : bindings {
 #define CONSTANT static constexpr
 #define FUNCTION DSPARK_DEVICE
 #define PRECISE
+#define INOUT
 #define DOT_SUM int
 #if defined(__CUDACC__) || defined(__clang__)
 #    define UNROLL _Pragma("unroll")
+#    define ROLLED _Pragma("unroll 1")
 #else
 #    define UNROLL
+#    define ROLLED
 #endif
 
 #define WORKGROUP(threads, type, size)                          \
@@ -70,6 +81,10 @@ struct invocation : bindings {
 // Added to a pointer, the constant cannot wrap, so neighbouring loads share an address and merge.
 #define ELEMENT(name, start, constant) (name + (start))[constant]
 
+// Four floats of the tile at once. `at` is a multiple of 4.
+#define LOAD_FOUR(at)        (*reinterpret_cast<const vec4 *>(tile + (at)))
+#define STORE_FOUR(at, four) (*reinterpret_cast<vec4 *>(tile + (at)) = (four))
+
 struct quantize_kernel : invocation {
 #include "quantize.inc"
 };
@@ -82,11 +97,15 @@ template <uint FORMAT> struct matmul_kernel : invocation {
 #include "matmul.inc"
 };
 
+template <uint FORMAT> struct expand_kernel : invocation {
+#include "expand.inc"
+};
+
 template <uint FORMAT> struct rows_kernel : invocation {
 #include "rows.inc"
 };
 
-template <uint COUNT> struct attend_kernel : invocation {
+template <uint FORMAT, uint COUNT> struct attend_kernel : invocation {
 #include "attend.inc"
 };
 
@@ -105,24 +124,30 @@ struct pick_kernel : invocation {
 #undef CONSTANT
 #undef FUNCTION
 #undef PRECISE
+#undef INOUT
 #undef DOT_SUM
 #undef UNROLL
+#undef ROLLED
 #undef WORKGROUP
 #undef INPUT
 #undef OUTPUT
 #undef ARGUMENT
 #undef ELEMENT
+#undef LOAD_FOUR
+#undef STORE_FOUR
 
-template <typename Runner, uint... I>
-void run_matvec(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
-    const uint wanted = job.format * MAX_COUNT + job.count - 1;
-    ((I == wanted ? runner.template run<matvec_kernel<I / MAX_COUNT, I % MAX_COUNT + 1>>() : void()), ...);
+template <uint N> using below = std::make_integer_sequence<uint, N>;
+
+// Runs the kernel for the launch's format, which is FIRST or later, and its count.
+template <template <uint, uint> class Kernel, uint FIRST, typename Runner, uint... I>
+void run_counted(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
+    const uint wanted = (job.format - FIRST) * MAX_COUNT + job.count - 1;
+    ((I == wanted ? runner.template run<Kernel<FIRST + I / MAX_COUNT, I % MAX_COUNT + 1>>() : void()), ...);
 }
 
-// Runs Kernel<FIRST + I> for the I that gives `wanted`.
-template <template <uint> class Kernel, uint FIRST, typename Runner, uint... I>
-void run_one_of(uint wanted, const Runner & runner, std::integer_sequence<uint, I...>) {
-    ((FIRST + I == wanted ? runner.template run<Kernel<FIRST + I>>() : void()), ...);
+template <template <uint> class Kernel, typename Runner, uint... I>
+void run_format(const launch & job, const Runner & runner, std::integer_sequence<uint, I...>) {
+    ((I == job.format ? runner.template run<Kernel<I>>() : void()), ...);
 }
 
 // Calls `runner.run<Kernel>()` with the class that the launch names.
@@ -131,13 +156,16 @@ template <typename Runner> void run_kernel(const launch & job, const Runner & ru
         case kernel::quantize:
             return runner.template run<quantize_kernel>();
         case kernel::matvec:
-            return run_matvec(job, runner, std::make_integer_sequence<uint, N_FORMATS * MAX_COUNT>());
+            return run_counted<matvec_kernel, 0>(job, runner, below<N_FORMATS * MAX_COUNT>());
         case kernel::matmul:
-            return run_one_of<matmul_kernel, 0>(job.format, runner, std::make_integer_sequence<uint, N_FORMATS>());
+            return run_format<matmul_kernel>(job, runner, below<N_FORMATS>());
+        case kernel::expand:
+            return run_format<expand_kernel>(job, runner, below<FORMAT_W6 + 1>());
         case kernel::rows:
-            return run_one_of<rows_kernel, 0>(job.format, runner, std::make_integer_sequence<uint, N_FORMATS>());
+            return run_format<rows_kernel>(job, runner, below<N_FORMATS>());
         case kernel::attend:
-            return run_one_of<attend_kernel, 1>(job.count, runner, std::make_integer_sequence<uint, MAX_COUNT>());
+            static_assert(FORMAT_F16 == FORMAT_Q8_0 + 1);
+            return run_counted<attend_kernel, FORMAT_Q8_0>(job, runner, below<2 * MAX_COUNT>());
         case kernel::merge:
             return runner.template run<merge_kernel>();
         case kernel::candidates:

@@ -13,6 +13,11 @@ namespace {
 // Up to here a token's results do not depend on its batch. That covers two requests with a full draft each.
 constexpr int64_t SMALL_BATCH = 2 * MAX_COUNT;
 
+// From here on, stock's products are worth a copy of the weights: they use matrix cores, and are tuned for each vendor.
+constexpr int64_t PROMPT_BATCH = 64;
+
+constexpr size_t PADDING_LANES = 16;  // CUDA's products may read 512 weights past a matrix
+
 constexpr uint SLAB_ROWS = 256;  // keeps the start of every part of a matrix aligned
 
 uint groups(int64_t items, uint per_group) {
@@ -99,7 +104,31 @@ bool takes_product(const ggml_tensor * node, const limits & device) {
            (ggml_is_empty(node) || tokens_per_part(node, device) > 0);
 }
 
-plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limits & device) {
+size_t copy_bytes(const ggml_tensor * weights) {
+    return (ggml_nelements(weights) / LANE_VALUES + PADDING_LANES) * Q8_0_WORDS * 2;
+}
+
+bool is_for_stock(const ggml_tensor * node, const limits & device) {
+    const ggml_tensor *weights = node->src[0], *values = node->src[1];
+    return format_of(weights) <= FORMAT_W6 && ggml_is_matrix(values) && values->ne[1] >= PROMPT_BATCH &&
+           copy_bytes(weights) <= std::min(device.copy, device.range) && ggml_nbytes(node) <= device.range;
+}
+
+plan plan_copy(const ggml_tensor * weights) {
+    const int64_t n_lanes = ggml_nelements(weights) / LANE_VALUES;
+
+    launch job    = launch_of(kernel::expand, groups(n_lanes + PADDING_LANES, LANE_THREADS));
+    job.format    = format_of(weights);
+    job.buffers   = { whole(weights), {} };
+    job.arguments = words(n_lanes, copy_bytes(weights) / 16);
+    return { copy_bytes(weights), job, {}, true };
+}
+
+const ggml_tensor * other_operand(const ggml_tensor * node, const ggml_tensor * next) {
+    return next->src[next->src[0] == node];
+}
+
+plan plan_product(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
     const ggml_tensor *weights = node->src[0], *values = node->src[1];
     const int64_t      n_tokens    = ggml_nrows(values);
     const uint         n_lanes     = weights->ne[0] / LANE_VALUES;
@@ -110,6 +139,7 @@ plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limit
     const uint   count        = is_small ? groups(n_tokens, groups(n_tokens, MAX_COUNT)) : 1;
     const uint   group_tokens = is_small ? count : MATMUL_TILE;
     const uint   group_rows   = is_small ? MATVEC_ROWS : MATMUL_TILE;
+    const uint   fused        = !next ? FUSED_NOTHING : next->op == GGML_OP_ADD ? FUSED_ADD : FUSED_SWIGLU;
 
     plan result;
     result.scratch_bytes   = n_tokens * token_bytes;
@@ -120,16 +150,16 @@ plan plan_product(const ggml_tensor * node, const ggml_tensor * sum, const limit
     for (int64_t first = 0; first < n_tokens; first += tokens_per_part(node, device)) {
         const int64_t n_own    = std::min(n_tokens - first, tokens_per_part(node, device));
         const region  inputs   = { nullptr, first * token_bytes };
-        const region  outputs  = { sum ? sum : node, first * node->nb[1], n_own * node->nb[1] };
-        const region  residual = sum ? whole(sum->src[sum->src[0] == node]) : outputs;
+        const region  outputs  = { next ? next : node, first * node->nb[1], n_own * node->nb[1] };
+        const region  operands = next ? whole(other_operand(node, next)) : outputs;
 
         for_slabs(weights, device, [&](region slab, int64_t first_row, int64_t n_rows) {
             launch & job =
                 result.rest.emplace_back(launch_of(name, groups(n_own, group_tokens), groups(n_rows, group_rows)));
             job.format    = format_of(weights);
             job.count     = count;
-            job.buffers   = { slab, inputs, outputs, residual };
-            job.arguments = words(n_lanes, n_rows, n_own, weights->nb[1] / 2, first_row, node->ne[0], sum != nullptr);
+            job.buffers   = { slab, inputs, outputs, operands };
+            job.arguments = words(n_lanes, n_rows, n_own, weights->nb[1] / 2, first_row, node->ne[0], fused);
         });
     }
     return result;
@@ -171,31 +201,35 @@ bool takes_attention(const ggml_tensor * node, const limits & device) {
     if (!mask || node->src[4] || node->src[5] || has_alibi_or_softcap) {
         return false;
     }
-    const bool has_types = q->type == GGML_TYPE_F32 && k->type == GGML_TYPE_F16 && v->type == GGML_TYPE_F16 &&
-                           mask->type == GGML_TYPE_F16 && is_dense(node, GGML_TYPE_F32, device);
-    const bool has_shape = ggml_are_same_shape(k, v) && ggml_are_same_stride(k, v) && k->ne[0] <= SPAN_KEYS &&
-                           k->ne[0] % 8 == 0 && (k->nb[1] | k->nb[2] | k->nb[3]) % 16 == 0 &&
-                           q->ne[2] / k->ne[2] <= MAX_COUNT && k->ne[3] == q->ne[3] && mask->ne[2] == 1 &&
-                           mask->ne[3] == q->ne[3];
-    return has_types && has_shape && q->ne[1] * q->ne[3] <= SMALL_BATCH && can_bind({ q, k, v, mask }, device) &&
-           partial_bytes(node) <= device.range;
+    const bool has_cache = k->type == v->type && ggml_are_same_shape(k, v) && ggml_are_same_stride(k, v) &&
+                           (k->type == GGML_TYPE_Q8_0 ||
+                            (k->type == GGML_TYPE_F16 && (k->nb[1] | k->nb[2] | k->nb[3]) % 16 == 0));
+    const bool has_types =
+        q->type == GGML_TYPE_F32 && mask->type == GGML_TYPE_F16 && is_dense(node, GGML_TYPE_F32, device);
+    const bool has_shape =
+        k->ne[0] <= SPAN_KEYS && k->ne[0] % 8 == 0 && k->ne[3] == q->ne[3] && mask->ne[2] == 1 && mask->ne[3] == q->ne[3];
+    return has_cache && has_types && has_shape && q->ne[1] * q->ne[3] <= SMALL_BATCH &&
+           can_bind({ q, k, v, mask }, device) && partial_bytes(node) <= device.range &&
+           device.shared >= limits().shared;
 }
 
 plan plan_attention(const ggml_tensor * node) {
     const ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
-    const uint         n_tokens = q->ne[1] * q->ne[3];
-    const uint         n_heads  = q->ne[2];
-    const uint         n_shared = k->ne[2];
-    const uint         n_spans  = groups(k->ne[1], SPAN_KEYS);
+    const uint         n_heads   = q->ne[2];
+    const uint         n_sharing = n_heads / k->ne[2];
+    const uint         n_queries = q->ne[1] * n_sharing;
+    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * MAX_COUNT);
+    const uint         n_spans   = groups(k->ne[1], SPAN_KEYS);
 
-    launch attend  = launch_of(kernel::attend, n_tokens, n_shared, n_spans);
-    attend.count   = n_heads / n_shared;
-    attend.buffers = { whole(q), whole(k), whole(v), whole(mask), {} };
-    attend.arguments =
-        words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0], q->nb[1] / 4,
-              q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2, mask->nb[1] / 2, mask->nb[3] / 2);
+    launch attend    = launch_of(kernel::attend, q->ne[3] * n_groups, k->ne[2], n_spans);
+    attend.format    = k->type == GGML_TYPE_F16 ? FORMAT_F16 : FORMAT_Q8_0;
+    attend.count     = groups(n_queries, n_groups * ATTEND_TEAMS);
+    attend.buffers   = { whole(q), whole(k), whole(v), whole(mask), {} };
+    attend.arguments = words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0],
+                             q->nb[1] / 4, q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2,
+                             mask->nb[1] / 2, mask->nb[3] / 2, n_sharing, n_groups);
 
-    launch merge    = launch_of(kernel::merge, n_tokens, n_heads);
+    launch merge    = launch_of(kernel::merge, q->ne[1] * q->ne[3], n_heads);
     merge.buffers   = { {}, whole(node) };
     merge.arguments = attend.arguments;
     return { partial_bytes(node), attend, { merge } };
@@ -235,15 +269,22 @@ bool takes(const ggml_tensor * node, const limits & device) {
     }
 }
 
-bool can_add(const ggml_tensor * node, const ggml_tensor * residual, const limits & device) {
-    return ggml_nrows(node) <= SMALL_BATCH && residual != node && ggml_are_same_shape(node, residual) &&
-           is_dense(residual, GGML_TYPE_F32, device);
+bool can_fuse(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
+    const bool is_sum    = next->op == GGML_OP_ADD && (next->src[0] == node || next->src[1] == node);
+    const bool is_swiglu = next->op == GGML_OP_GLU && ggml_get_glu_op(next) == GGML_GLU_OP_SWIGLU &&
+                           next->src[1] == node && ggml_get_op_params_i32(next, /*swapped*/ 1) == 0;
+    if (node->op != GGML_OP_MUL_MAT || ggml_nrows(node) > SMALL_BATCH || !(is_sum || is_swiglu)) {
+        return false;
+    }
+    const ggml_tensor * operand = other_operand(node, next);
+    return operand != node && ggml_are_same_shape(node, operand) && is_dense(operand, GGML_TYPE_F32, device) &&
+           is_dense(next, GGML_TYPE_F32, device);
 }
 
-plan plan_for(const ggml_tensor * node, const ggml_tensor * sum, const limits & device) {
+plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
     switch (node->op) {
         case GGML_OP_MUL_MAT:
-            return plan_product(node, sum, device);
+            return is_for_stock(node, device) ? plan_copy(node->src[0]) : plan_product(node, next, device);
         case GGML_OP_FLASH_ATTN_EXT:
             return plan_attention(node);
         case GGML_OP_CUSTOM:
@@ -251,6 +292,22 @@ plan plan_for(const ggml_tensor * node, const ggml_tensor * sum, const limits & 
         default:
             return plan_rows(node, device);
     }
+}
+
+const ggml_tensor * rounded_by(const plan & jobs) {
+    return jobs.scratch_bytes > 0 && jobs.first.name == kernel::quantize ? jobs.first.buffers[0].tensor : nullptr;
+}
+
+stock_product::stock_product(const ggml_tensor * original, void * data) : weights(*original->src[0]), node(*original) {
+    weights.type      = GGML_TYPE_Q8_0;
+    weights.data      = data;
+    weights.view_src  = nullptr;
+    weights.view_offs = 0;
+    weights.nb[0]     = ggml_type_size(weights.type);
+    weights.nb[1]     = ggml_row_size(weights.type, weights.ne[0]);
+    weights.nb[2] = weights.nb[3] = weights.nb[1] * weights.ne[1];
+
+    node.src[0] = &weights;
 }
 
 }  // namespace dspark_gpu

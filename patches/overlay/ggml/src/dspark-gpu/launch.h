@@ -9,7 +9,7 @@
 
 namespace dspark_gpu {
 
-enum class kernel : uint { quantize, matvec, matmul, rows, attend, merge, candidates, pick };
+enum class kernel : uint { quantize, matvec, matmul, expand, rows, attend, merge, candidates, pick };
 
 // Part of a tensor, or without one the backend's scratch memory.
 struct region {
@@ -32,21 +32,35 @@ struct plan {
     size_t              scratch_bytes = 0;
     launch              first         = {};
     std::vector<launch> rest;
+    bool                is_for_stock = false;  // the scratch memory then holds the weights of a stock_product
 };
 
-// What a backend can bind as one buffer, in bytes.
+// A product as stock's kernels can compute it, with its weights as Q8_0 at `data`.
+struct stock_product {
+    stock_product(const ggml_tensor * original, void * data);
+    stock_product(const stock_product &) = delete;
+
+    ggml_tensor weights, node;
+};
+
+// In bytes.
 struct limits {
-    size_t range     = size_t(1) << 31;
+    size_t range     = size_t(1) << 31;  // that a backend can bind as one buffer
     size_t alignment = 16;
+    size_t shared    = 32 << 10;         // for one workgroup. No kernel of ours takes more than this
+    size_t copy      = 128 << 20;        // of a stock_product's weights, which leaves out an output head
 };
 
 // True for the nodes that our kernels compute.
 bool takes(const ggml_tensor * node, const limits & device);
 
-// True if such a node's kernel can add `residual` on the way.
-bool can_add(const ggml_tensor * node, const ggml_tensor * residual, const limits & device);
+// True if such a node's kernel can compute `next` on the way: an addition to it, or a SwiGLU in which it is not the gate.
+bool can_fuse(const ggml_tensor * node, const ggml_tensor * next, const limits & device);
 
-// `sum` is an addition to the node that can_add() has allowed, or null.
-plan plan_for(const ggml_tensor * node, const ggml_tensor * sum, const limits & device);
+// `next` is a node that can_fuse() has allowed, or null.
+plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits & device);
+
+// The tensor that the plan rounds into the scratch memory, or null. Another product with that input can use it as it is.
+const ggml_tensor * rounded_by(const plan & jobs);
 
 }  // namespace dspark_gpu

@@ -1,4 +1,4 @@
-// Weights times a prompt, in square tiles whose lanes pass through shared memory.
+// Weights times a batch that is too long for `matvec` and not for stock, in square tiles whose lanes pass through shared memory.
 #include "product.inc"
 
 CONSTANT uint SIDE  = 16;  // threads along each edge of a tile

@@ -1,7 +1,7 @@
 // How the kernels divide their work. Read by the kernels and by the host that launches them.
 
 CONSTANT uint MAX_BUFFERS   = 9;
-CONSTANT uint MAX_ARGUMENTS = 14;
+CONSTANT uint MAX_ARGUMENTS = 16;
 CONSTANT uint MAX_GROUPS    = 65535;  // along one axis of a grid
 
 // The values of FORMAT.
@@ -10,20 +10,28 @@ CONSTANT uint FORMAT_W6   = 1;
 CONSTANT uint FORMAT_Q4_0 = 2;
 CONSTANT uint FORMAT_Q5_0 = 3;
 CONSTANT uint FORMAT_Q8_0 = 4;
-CONSTANT uint N_FORMATS   = 5;
+CONSTANT uint N_FORMATS   = 5;  // of weights
+CONSTANT uint FORMAT_F16  = 5;  // only of a cache
 
-CONSTANT uint MAX_COUNT = 8;  // tokens that share a read of the weights, or heads that share one of the keys
+CONSTANT uint MAX_COUNT = 8;  // tokens that share a read of the weights, or queries that share a team of `attend`
 
 CONSTANT uint LANE_VALUES  = 32;
 CONSTANT uint LANE_VECTORS = 3;   // a rounded input: two of codes, and one for its scale and sum
 CONSTANT uint LANE_THREADS = 64;  // in a workgroup that gives each thread one lane
+CONSTANT uint Q8_0_WORDS   = 17;  // 16-bit words in a block, which is one lane
 
 CONSTANT uint MATVEC_ROWS  = 8;
 CONSTANT uint MATMUL_TILE  = 64;  // rows, and tokens
 CONSTANT uint MATMUL_DEPTH = 2;   // lanes of each at a time, which gives every thread one to load
 
+// What `matvec` does with its result and a second operand.
+CONSTANT uint FUSED_NOTHING = 0;
+CONSTANT uint FUSED_ADD     = 1;
+CONSTANT uint FUSED_SWIGLU  = 2;  // the operand is the gate
+
+CONSTANT uint ATTEND_TEAMS   = 8;
 CONSTANT uint SPAN_KEYS      = 128;  // also the largest head
-CONSTANT uint PARTIAL_VALUES = 2;    // where they start in what a span gives, see partial.inc
+CONSTANT uint PARTIAL_VALUES = 4;    // where they start in what a span gives, see partial.inc
 
 CONSTANT uint CHAIN_THREADS    = 256;
 CONSTANT uint CHAIN_CANDIDATES = 1024;

@@ -28,16 +28,26 @@ FUNCTION uvec4 four_steps(uint block, uint place, uint part) {
     return steps;
 }
 
+CONSTANT uint SCALES = FORMAT == FORMAT_W6 ? 96u : 64u;  // where they start in a block of ours
+
+FUNCTION uint our_block(uint row_start, uint index) {
+    return row_start + index / 8 * (SCALES + 3);
+}
+
+// As F16.
+FUNCTION uint our_scale(uint row_start, uint index) {
+    return half_word(our_block(row_start, index) + index % 8 / 4, SCALES);
+}
+
 FUNCTION lane our_lane(uint row_start, uint index) {
-    const uint scales = FORMAT == FORMAT_W6 ? 96u : 64u;
-    const uint block  = row_start + index / 8 * (scales + 3);
-    const uint place  = index % 8;
+    const uint block = our_block(row_start, index);
+    const uint place = index % 8;
 
     lane result;
     result.first  = four_steps(block, place, 0u);
     result.second = four_steps(block, place, 1u);
-    result.scale  = low_half(half_word(block + place / 4, scales));
-    result.offset = float(half_word(block, scales + 2) >> place / 4 * 8 & 0xffu);
+    result.scale  = low_half(our_scale(row_start, index));
+    result.offset = float(half_word(block, SCALES + 2) >> place / 4 * 8 & 0xffu);
     return result;
 }
 
@@ -47,7 +57,7 @@ FUNCTION uint fifth_bits(uint bits) {
 }
 
 FUNCTION lane stock_lane(uint row_start, uint index) {
-    const uint block = row_start + index * (FORMAT == FORMAT_Q8_0 ? 17u : FORMAT == FORMAT_Q5_0 ? 11u : 9u);
+    const uint block = row_start + index * (FORMAT == FORMAT_Q8_0 ? Q8_0_WORDS : FORMAT == FORMAT_Q5_0 ? 11u : 9u);
     const uint codes = FORMAT == FORMAT_Q5_0 ? 3u : 1u;
     const uint high  = FORMAT == FORMAT_Q5_0 ? word(block, 1u) : 0u;
 

@@ -56,18 +56,16 @@ bool ggml_cuda_dspark_takes(const ggml_tensor * node) {
     return dspark_gpu::takes(node, {});
 }
 
-void ggml_cuda_dspark_compute(ggml_backend_cuda_context & ctx, const ggml_tensor * node) {
-    const dspark_gpu::plan     plan = dspark_gpu::plan_for(node, nullptr, {});
-    ggml_cuda_pool_alloc<char> scratch(ctx.pool());
+// A pool is a stack. Stock's nodes give back all that they take, so what is held is on top whenever a node starts.
+void * ggml_cuda_dspark_pass::replace_scratch(size_t bytes) {
+    held.reset();
+    return held.emplace(ctx.pool(), bytes).get();
+}
 
-    const auto run = [&](const dspark_gpu::launch & job) {
-        dspark_gpu::run_kernel(job, dspark_runner{ job, scratch.get(), ctx.stream() });
-    };
-    if (plan.scratch_bytes > 0) {
-        scratch.alloc(plan.scratch_bytes);
-        run(plan.first);
-    }
-    for (const dspark_gpu::launch & job : plan.rest) {
-        run(job);
-    }
+void ggml_cuda_dspark_pass::run(const dspark_gpu::launch & job, void * memory) {
+    dspark_gpu::run_kernel(job, dspark_runner{ job, memory, ctx.stream() });
+}
+
+void ggml_cuda_dspark_pass::multiply(ggml_tensor * node) {
+    stock(ctx, node->src[0], node->src[1], node);
 }

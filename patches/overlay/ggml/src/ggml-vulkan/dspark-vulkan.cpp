@@ -2,7 +2,6 @@
 
 #include "dspark-gpu/launch.h"
 
-using dspark_gpu::kernel;
 using dspark_gpu::launch;
 
 namespace {
@@ -16,9 +15,15 @@ struct shader {
 #include "dspark-shaders.inc"
 
 dspark_gpu::limits limits_of(const vk_device & device) {
-    const vk::PhysicalDeviceLimits & own = device->properties.limits;
-    return { std::min<size_t>(own.maxStorageBufferRange, dspark_gpu::limits().range),
-             std::max<size_t>(own.minStorageBufferOffsetAlignment, dspark_gpu::limits().alignment) };
+    const vk::PhysicalDeviceLimits & own  = device->properties.limits;
+    const ggml_type                  copy = GGML_TYPE_Q8_0;
+
+    dspark_gpu::limits result;
+    result.range     = std::min<size_t>(own.maxStorageBufferRange, result.range);
+    result.alignment = std::max<size_t>(own.minStorageBufferOffsetAlignment, result.alignment);
+    result.shared    = own.maxComputeSharedMemorySize;
+    result.copy      = device->mul_mat_s[copy] || device->mul_mat_m[copy] || device->mul_mat_l[copy] ? result.copy : 0;
+    return result;
 }
 
 // Compiled on first use.
@@ -62,7 +67,7 @@ void dispatch(ggml_backend_vk_context * ctx,
     ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { buffers[I]... }, job.arguments, job.grid);
 }
 
-void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job) {
+void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job, const vk_buffer & scratch) {
     vk_subbuffer buffers[dspark_gpu::MAX_BUFFERS];
     for (size_t i = 0; i < job.buffers.size(); ++i) {
         const dspark_gpu::region & part = job.buffers[i];
@@ -70,7 +75,7 @@ void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job)
             const vk_subbuffer whole = ggml_vk_tensor_subbuffer(ctx, part.tensor);
             buffers[i]               = { whole.buffer, whole.offset + part.offset, part.size };
         } else {
-            buffers[i] = ggml_vk_subbuffer(ctx, ctx->prealloc_y, part.offset);
+            buffers[i] = ggml_vk_subbuffer(ctx, scratch, part.offset);
         }
     }
     vk_pipeline pipeline = pipeline_of(ctx->device, job);
@@ -85,17 +90,50 @@ void fill_scratch(ggml_backend_vk_context * ctx, vk_context & subctx, const dspa
         ggml_vk_preallocate_buffers(ctx, subctx);
     }
     vk_pipeline_struct * const filler = pipeline_of(ctx->device, plan.first).get();
-    const ggml_tensor * const  input  = plan.first.name == kernel::quantize ? plan.first.buffers[0].tensor : nullptr;
+    const ggml_tensor * const  input  = dspark_gpu::rounded_by(plan);
     if (!input || ctx->prealloc_y_last_pipeline_used != filler || ctx->prealloc_y_last_tensor_used != input) {
         if (ctx->prealloc_y_need_sync) {
             ggml_vk_sync_buffers(ctx, subctx);
         }
-        run(ctx, subctx, plan.first);
+        run(ctx, subctx, plan.first, ctx->prealloc_y);
         ggml_vk_sync_buffers(ctx, subctx);
         ctx->prealloc_y_last_pipeline_used = filler;
         ctx->prealloc_y_last_tensor_used   = input;
     }
     ctx->prealloc_y_need_sync = true;
+}
+
+// The copy of the weights goes to prealloc_x, which stock's product needs only for types that it cannot read.
+void multiply_by_stock(ggml_backend_vk_context * ctx,
+                       vk_context &              subctx,
+                       const dspark_gpu::plan &  plan,
+                       const ggml_tensor *       node) {
+    if (ctx->prealloc_size_x < plan.scratch_bytes) {
+        ctx->prealloc_size_x = plan.scratch_bytes;
+        ggml_vk_preallocate_buffers(ctx, subctx);
+    }
+    if (ctx->prealloc_x_need_sync) {
+        ggml_vk_sync_buffers(ctx, subctx);
+    }
+    run(ctx, subctx, plan.first, ctx->prealloc_x);
+    ggml_vk_sync_buffers(ctx, subctx);
+
+    std::string                    name;
+    ggml_backend_vk_buffer_context memory(ctx->device, vk_buffer(ctx->prealloc_x), name);
+    ggml_backend_buffer            buffer = *node->buffer;
+    buffer.context                        = &memory;
+
+    dspark_gpu::stock_product product(node, vk_ptr_base);
+    product.weights.buffer = &buffer;
+
+    ggml_tensor * nodes[] = { &product.node };
+    ggml_cgraph   graph   = {};
+    graph.n_nodes         = 1;
+    graph.nodes           = nodes;
+    ggml_vk_mul_mat(ctx, subctx, &graph, 0);
+
+    memory.dev_buffer.reset();  // it was only lent
+    ctx->prealloc_x_need_sync = true;
 }
 
 }  // namespace
@@ -105,16 +143,18 @@ bool ggml_vk_dspark_takes(const vk_device & device, const ggml_tensor * node) {
 }
 
 bool ggml_vk_dspark_can_add(const vk_device & device, const ggml_tensor * node, const ggml_tensor * sum) {
-    return dspark_gpu::can_add(node, sum->src[sum->src[0] == node], limits_of(device));
+    return dspark_gpu::can_fuse(node, sum, limits_of(device));
 }
 
 void ggml_vk_dspark_compute(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * graph, int index) {
     const ggml_tensor *    sum  = ctx->num_additional_fused_ops > 0 ? graph->nodes[index + 1] : nullptr;
     const dspark_gpu::plan plan = dspark_gpu::plan_for(graph->nodes[index], sum, limits_of(ctx->device));
-    if (plan.scratch_bytes > 0) {
+    if (plan.is_for_stock) {
+        multiply_by_stock(ctx, subctx, plan, graph->nodes[index]);
+    } else if (plan.scratch_bytes > 0) {
         fill_scratch(ctx, subctx, plan);
     }
     for (const launch & job : plan.rest) {
-        run(ctx, subctx, job);
+        run(ctx, subctx, job, ctx->prealloc_y);
     }
 }
