@@ -41,8 +41,8 @@ def read_attachment(name: str, context: int) -> Attachment:
         raise DsparkError(error.cause, remedy) from error
     if len(text) > limit:
         raise DsparkError(
-            f"{name} is too large: it has over {limit} characters, and the context holds {context} tokens.",
-            "Add a part of it, or raise --ctx.",
+            f"{name} is too large: it has over {limit} characters, more than a context of {context} tokens can hold.",
+            "Add a part of it.",
         )
     if not text.strip():
         raise DsparkError(f"{name} is empty.", "Save the file first, or leave it out.")

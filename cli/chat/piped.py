@@ -34,8 +34,8 @@ def piped_text(context: int, is_optional: bool) -> str:
         raise
     if len(data) > limit:
         raise DsparkError(
-            f"The piped input has over {limit} bytes, and the context holds {context} tokens.",
-            "Shorten it, or raise --ctx.",
+            f"The piped input has over {limit} bytes, which is more than a context of {context} tokens can hold.",
+            "Pipe in a part of it.",
         )
     text = decode_text(data, errors="replace")
     if "\0" in text:

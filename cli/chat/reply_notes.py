@@ -5,6 +5,8 @@ from dspark.runtime.server.client import Summary
 
 def speed(summary: Summary) -> str:
     rounds = f", {summary.tokens_per_round:.2f} tokens per round" if summary.drafted else ""
+    if summary.tokens == 1:
+        return "1 token"  # it comes with the prompt, so there is no speed to give
     return f"{summary.tokens} tokens, {summary.tokens_per_second:.1f} tokens/s{rounds}"
 
 

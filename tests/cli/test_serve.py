@@ -14,9 +14,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tiny
 from harness import DIRECT, ROOT, dspark, refusal, request, served, started, wait_for, wait_until_gone
 from terminal import Terminal
 
+from dspark.convert.conversion import convert
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.process import LOOPBACK, Address, claim_port, run_server
@@ -151,9 +153,12 @@ def test_mistakes_with_several_models(engine, small, pair, tmp_path):
     assert "named first" in refusal("serve", *pair, shutil.copy(pair[0], tmp_path), "--print-command")
 
 
-def test_a_context_that_would_fit_is_named_and_counts_the_draft(engine, small):
+def test_a_context_that_would_fit_is_named_and_counts_the_draft(engine, small, tmp_path):
+    tiny.write_awq(tmp_path / "long", max_position_embeddings=131072)
+    convert(tmp_path / "long", tmp_path / "long.gguf")
+
     def fitting(*flags):
-        arguments = ("serve", small.target, *flags, "--print-command", "--ctx")
+        arguments = ("serve", tmp_path / "long.gguf", *flags, "--kv-type", "f16", "--print-command", "--ctx")
         limited = {"env": os.environ | {"DSPARK_MEMORY": "0.5 GB"}}
         context = int(re.search(r"--ctx (\d+) would fit", refusal(*arguments, 131072, **limited))[1])
         dspark(*arguments, context, **limited)

@@ -290,7 +290,7 @@ def test_wrong_arguments(plain, small, output):
         ([plain.file, "--type", "bf16"], "dspark convert"),
         ([plain.file, "--type", "w4", "--imatrix", plain.dat, "--calibrate", plain.text], "Give one of them"),
         ([plain.file, "--type", "w4", "--target", small.awq], "is for drafts"),
-        ([small.dspark, "--type", "w4"], "name its target with --target"),
+        ([small.dspark, "--type", "w4"], "--target TARGET"),
     ]:
         assert message in refusal("quantize", *arguments, "-o", output)
 

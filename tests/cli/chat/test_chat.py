@@ -94,7 +94,7 @@ def test_a_running_server_is_used_and_may_stop(engine, small, home, monkeypatch)
     monkeypatch.setenv("DSPARK_HOME", str(home))
     dspark("serve", small.target, "--detach", "--port", 0, "--threads", 1)
     try:
-        with Terminal("chat", small.target, "--threads", 1, "--max-tokens", 3, "--seed", 1) as terminal:
+        with Terminal("chat", small.target, "--threads", 1, "--max-tokens", 20, "--seed", 1) as terminal:
             assert "Chatting with target at http://127.0.0.1:" in terminal.at_prompt().text
             assert "tokens/s" in terminal.enter("Hi")
             assert not psutil.Process(terminal.process.pid).children()
@@ -140,7 +140,7 @@ def test_a_damaged_target(engine, small, tmp_path):
 
 def test_wrong_arguments(small):
     for arguments, message in [
-        ([small.target, "--draft-length", "8"], "0 to 7"),
+        ([small.target, "--draft-length", "8"], "Use one of: auto, 0, 1"),
         ([small.target, "--draft", small.draft, "--no-draft"], "contradict"),
         ([small.target, "--temperature", "inf"], "--temperature cannot be inf"),
         ([small.draft], "cannot answer alone"),

@@ -52,7 +52,8 @@ def test_a_pipe_that_the_caller_left_open_is_not_awaited():
 
 def test_input_that_is_closed_endless_or_not_text():
     assert shell(f"{CHAT} -p Hi <&-").stdout == "Noted.\n"
-    assert "the context holds 8192 tokens" in shell(f"yes | {CHAT}").stderr
+    assert "piped input has over" in shell(f"yes | {CHAT}").stderr
+    assert "a context of 8192 tokens" in shell(f"yes | {CHAT} --ctx 8192").stderr
     assert "not text" in shell(f"{CHAT} -p Hi < {MODEL}").stderr
 
 
