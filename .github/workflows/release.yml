@@ -1,4 +1,4 @@
-# Platform wheels that hold the engine, a GPU backend and the chat app, and a first run from source. Checked with actionlint, and not yet run.
+# Platform wheels that hold the engine, a GPU backend and the chat app, and a first run from source.
 name: release
 
 on:
