@@ -136,14 +136,15 @@ def test_simulated_acceptance(serve, small):
 
 
 def test_costs_are_kept_between_runs(serve, small, home):
-    def plain_steps():
+    def steps_timed(n_tokens):
         with serve(small.target, small.draft) as server:
-            server.complete(PROMPT, 30, ignore_eos=True)
+            server.complete(PROMPT, n_tokens, ignore_eos=True)
             server.call("/slots")  # answered only after the request is released
         (file,) = (home / "costs").iterdir()
-        return int(re.search(r"^1 0 0 (\d+)", file.read_text(), re.MULTILINE)[1])
+        return sum(map(int, re.findall(r"^1 0 \d+ (\d+)", file.read_text(), re.MULTILINE)))
 
-    assert 2 <= plain_steps() < plain_steps()
+    # A round gives at most 8 tokens, so the short reply alone has fewer steps than the long one.
+    assert 24 < steps_timed(240) < steps_timed(24)
 
 
 @pytest.fixture

@@ -33,8 +33,8 @@ WITH_STAND_IN = [
     "-P",
     "-c",
     (
-        "from dspark.cli import main; from dspark.cli.bench import command as bench\n"
-        "ours = bench.build; bench.build = lambda **_: ours(); main.main()"
+        "from dspark.cli import main; from dspark.runtime.measure import baseline_files as files\n"
+        "ours = files.build; files.build = lambda **_: ours(); main.main()"
     ),
     "bench",
     "--stock",
