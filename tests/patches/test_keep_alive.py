@@ -26,7 +26,9 @@ def url(request, engine, small, tmp_path_factory):
 
 
 def events_at(stack, url, route, turns=(ASK,), **fields):
-    body = body_for(route, turns, 2, **fields) | ({"options": {"num_predict": 2}} if route == OLLAMA else {})
+    """Greedy, as a sampled reply may end before its limit."""
+    body = body_for(route, turns, 2, temperature=0, **fields)
+    body |= {"options": {"num_predict": 2, "temperature": 0}} if route == OLLAMA else {}
     lines = stack.enter_context(open_stream(url + route, body))
     return map(json.loads, lines) if route == OLLAMA else events_of(lines)
 
