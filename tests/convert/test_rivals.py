@@ -143,6 +143,7 @@ def test_drafts_match_an_independent_forward_pass(serve, pair, monkeypatch):
     monkeypatch.setattr(draft_reference, "target_features", features)
     if pair.kind == "lfm2":
         monkeypatch.setattr(draft_reference, "HEAD", 64)
+        monkeypatch.setattr(draft_reference, "BLOCK", 9)
         monkeypatch.setattr(draft_reference, "rotate", rotate_neighbours)
 
     with serve(*pair.exact, "--verbose", draft_length="7", threads=1) as server:
@@ -152,7 +153,7 @@ def test_drafts_match_an_independent_forward_pass(serve, pair, monkeypatch):
     tokens, weights = PROMPT + reply["tokens"], {name: w.numpy() for name, w in pair.model.state_dict().items()}
     for position, drafted in rounds.items():
         expected = draft_reference.propose(weights, pair.draft_weights, tokens[:position])
-        np.testing.assert_allclose(drafted, expected, atol=0.02)
+        np.testing.assert_allclose(drafted, expected[:7], atol=0.02)
 
 
 def answer(reply):

@@ -86,7 +86,7 @@ def test_the_branches_for_integrated_gpus_give_the_same_bits(serve, small, gpu, 
         launch = {"draft_length": "7", "context": 1024, "kv_type": cache, "gpu": gpu}
         with environment(variables), serve(small.target, small.draft, "--verbose", **launch) as server:
             replies.append(server.complete(PROMPT, 24, temperature=2, n_probs=2, ignore_eos=True))
-    assert "uma: 1" in server.log
+    assert "load_mode = none" in server.log
     assert_all_on_device(server, gpu)
     assert replies[1]["completion_probabilities"] == replies[0]["completion_probabilities"]
     assert replies[1]["timings"]["draft_n_accepted"] == replies[0]["timings"]["draft_n_accepted"] > 0

@@ -126,7 +126,7 @@ def test_a_driver_that_crashes(engine, small, fake_drivers):
 def test_a_server_that_does_not_start_on_the_gpu(gpu, engine, small, tmp_path, capsys):
     named = Launch("small", small.target, engine=engine, gpu=replace(gpu, device="Vulkan9"))
     chosen = replace(named, may_leave_gpu=True)
-    with start([chosen], REPORTER) as (_, server):
+    with start([chosen], REPORTER, Address(), tmp_path / "log") as (_, server):
         assert len(Server(server).complete([5], 3, ignore_eos=True)["tokens"]) == 3
     assert re.search(r"did not start on llvmpipe.*Vulkan9.*Using the CPU", capsys.readouterr().err, re.DOTALL)
     assert settle_backend(chosen, REPORTER).gpu is None
