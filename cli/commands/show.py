@@ -16,7 +16,7 @@ from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_dspark_draft, is_ordinary_draft
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
-from dspark.runtime.modelfile.footprint import bits_per_weight
+from dspark.runtime.modelfile.footprint import bits_per_weight, embedding_bytes
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.catalog import offer
 from dspark.runtime.models.resolve import DEFAULT_MODEL, HubSource, Model, Source, find_model
@@ -102,9 +102,10 @@ def _file_rows(model: Model, draft: Source | None, settings: RunSettings) -> Row
     available = memory_budget()
     try:
         launch = fit_in_memory(launch)
+        on_disk = embedding_bytes(launch.target)
         memory = (
-            f"{human_size(memory_needed(replace(launch, context=0)))} at the start, and "
-            f"{human_size(memory_needed(launch))} with its {launch.kv_type.upper()} cache full; "
+            f"{human_size(memory_needed(replace(launch, context=0)) - on_disk)} at the start, and "
+            f"{human_size(memory_needed(launch) - on_disk)} with its {launch.kv_type.upper()} cache full; "
             f"{human_size(available)} is available"
         )
     except DsparkError as error:

@@ -11,6 +11,8 @@ from harness import dspark, refusal
 from dspark.convert.conversion import convert
 from dspark.runtime.files import human_size
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.modelfile.footprint import embedding_bytes
+from dspark.runtime.server.memory import WORKING_BYTES
 
 
 def shown(*arguments, **variables):
@@ -53,6 +55,8 @@ def test_a_file_with_its_context_and_memory(small):
     empty, full = map(float, re.findall(r"([\d.]+) MB", rows["Memory"]))
     cache_bytes = 4096 * tiny.LAYERS * tiny.SHAPE["num_key_value_heads"] * tiny.SHAPE["head_dim"] * 2 * 2
     assert full - empty == pytest.approx(cache_bytes / 1e6, abs=0.11)
+    weights = small.target.stat().st_size - embedding_bytes(small.target)
+    assert empty == pytest.approx((WORKING_BYTES + weights) / 1e6, abs=0.051)
 
     assert "No context would fit" in shown(small.target, DSPARK_MEMORY="1MB")["Memory"]
     assert shown(small.draft)["Architecture"].startswith("DSpark draft")
