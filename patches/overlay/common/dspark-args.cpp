@@ -41,7 +41,10 @@ static void wait_until_stdin_closes() {
         while (PeekNamedPipe(input, nullptr, 0, nullptr, nullptr, nullptr)) {
             Sleep(100);
         }
-        return;
+        // any other error means that this kind of pipe cannot be peeked at
+        if (GetLastError() == ERROR_BROKEN_PIPE) {
+            return;
+        }
     }
 #else
     // a router's child gets its commands there, which must stay unread
