@@ -17,7 +17,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import PATCHED_FLAGS, PROGRAMS
 from dspark.runtime.engine.cmake import compile_tree
 from dspark.runtime.engine.source import update_tree
-from dspark.runtime.engine.toolchain import zig_flags
+from dspark.runtime.engine.toolchain import zig_flags, zig_program
 from dspark.runtime.server.command import Launch, server_command
 from dspark.runtime.server.process import Address, run_server
 
@@ -30,6 +30,11 @@ DEEP_FOLDER = Path("OneDrive - Some Organisation/Documents/machine learning/цибх
 REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "seed": 1, "ignore_eos": True}
 QUESTION = ("-p", "What is the capital of France?", "--temperature", "0")
 LOAD_LLAMA = "import dspark; print(dspark.load_llama('demo')('The capital of France is', temperature=0))"
+PROCESS_PRNG = """
+#include <windows.h>
+#include <ntsecapi.h>
+__declspec(dllexport) BOOL WINAPI ProcessPrng(BYTE * data, SIZE_T size) { return RtlGenRandom(data, (ULONG) size); }
+"""
 
 
 def under_wine(*words: str | Path) -> list[str]:
@@ -56,6 +61,16 @@ def check_engine(folder: Path, target: Path, draft: Path) -> None:
     print(f"{n_accepted} tokens came from the draft; the reply is the same without it: {plain == drafted}")
     if plain != drafted or not n_accepted:
         raise SystemExit(1)
+
+
+def complete_wine(prefix: Path) -> None:
+    """Debian 12's Wine lacks the library where packages in Rust get random numbers."""
+    library = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
+    if not library.exists():
+        source = prefix / "prng.c"
+        source.write_text(PROCESS_PRNG, encoding="utf-8")
+        options = ("--target=x86_64-windows-gnu", "-shared", "-ladvapi32")
+        subprocess.run([zig_program(REPORTER), "cc", source, *options, "-o", library], check=True)
 
 
 def check_commands(python: Path, engine: Path) -> None:
@@ -98,11 +113,13 @@ def main() -> None:
     update_tree(work / "source", is_patched=True, reporter=REPORTER)
     binaries = compile_tree(work, [*FLAGS, *compiler], PROGRAMS, work / "build.log", REPORTER)
 
-    os.environ.update(WINEPREFIX=str(work.with_name("wine")), WINEDEBUG="-all", LC_ALL="C.UTF-8")
+    prefix = work.with_name("wine")
+    os.environ.update(WINEPREFIX=str(prefix), WINEDEBUG="-all", LC_ALL="C.UTF-8")
     with tempfile.TemporaryDirectory(dir=work) as scratch:
         engine = Path(shutil.copytree(binaries, scratch / DEEP_FOLDER / "engine"))
         check_engine(engine, arguments.target, arguments.draft)
         if arguments.python:
+            complete_wine(prefix)
             check_commands(arguments.python.resolve(), engine)
 
 

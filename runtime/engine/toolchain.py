@@ -59,9 +59,13 @@ def compiler_flags(reporter: Reporter) -> list[str]:
     return zig_flags(reporter)
 
 
+def zig_program(reporter: Reporter) -> Path:
+    return _zig_package(reporter) / ("zig.exe" if os.name == "nt" else "zig")
+
+
 def zig_flags(reporter: Reporter, *options: str) -> list[str]:
     """For CMake. `options` name another system or processor than this one."""
-    zig = (_zig_package(reporter) / ("zig.exe" if os.name == "nt" else "zig")).as_posix()
+    zig = zig_program(reporter).as_posix()
     rules = (paths.PATCHES / "overlay/cmake/dspark-zig.cmake").as_posix()
     return [
         *(
