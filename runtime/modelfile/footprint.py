@@ -13,20 +13,22 @@ def _tensor_bytes(model: Path, header: Header) -> dict[str, int]:
     return {name: end - start for name, (start, end) in zip(names, pairwise(bounds), strict=True)}
 
 
+def _embedding_bytes(sizes: dict[str, int]) -> int:
+    return sizes.get("token_embd.weight", 0) if "output.weight" in sizes else 0
+
+
 def embedding_bytes(model: Path) -> int:
     """The size of the table of which a step reads only its own tokens' rows. 0 if that is also the output head."""
-    sizes = _tensor_bytes(model, read_header(model))
-    return sizes.get("token_embd.weight", 0) if "output.weight" in sizes else 0
+    return _embedding_bytes(_tensor_bytes(model, read_header(model)))
 
 
 def bytes_per_step(model: Path) -> int:
     """The bytes of weights that one step reads. It leaves out the embedding, unless that is also the output head."""
     header = read_header(model)
     sizes = _tensor_bytes(model, header)
-    if "output.weight" in sizes:
-        sizes.pop("token_embd.weight", None)
     experts_used = (header.model_field("expert_used_count") or 1) / (header.model_field("expert_count") or 1)
-    return round(sum(size * (experts_used if "_exps." in name else 1) for name, size in sizes.items()))
+    used = sum(size * (experts_used if "_exps." in name else 1) for name, size in sizes.items())
+    return round(used - _embedding_bytes(sizes))
 
 
 def bits_per_weight(model: Path) -> float:
