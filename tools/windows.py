@@ -30,6 +30,9 @@ DEEP_FOLDER = Path("OneDrive - Some Organisation/Documents/machine learning/模�
 REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "seed": 1, "ignore_eos": True}
 QUESTION = ("-p", "What is the capital of France?", "--temperature", "0")
 LOAD_LLAMA = "import dspark; print(dspark.load_llama('demo')('The capital of France is', temperature=0))"
+NUMPY = "numpy<=2.2.1"
+"""The latest calls crealf, which Debian 12's Wine lacks."""
+COMMAND_SECONDS = 900
 PROCESS_PRNG = """
 #include <windows.h>
 #include <ntsecapi.h>
@@ -81,15 +84,16 @@ def check_commands(python: Path, engine: Path) -> None:
 
     def expect(text: str, *words: str | Path) -> None:
         print(Path(words[0]).stem, *words[1:], flush=True)
+        command = under_wine(*words)
         result = subprocess.run(
-            under_wine(*words), cwd=folder, env=environment, input=b"", capture_output=True, check=False
+            command, cwd=folder, env=environment, input=b"", capture_output=True, timeout=COMMAND_SECONDS, check=False
         )
         if result.returncode or text.encode() not in result.stdout:
             raise SystemExit(f"Expected {text!r}, and got:\n{(result.stdout + result.stderr).decode(errors='replace')}")
 
     own_python, dspark = (folder / "venv/Scripts" / name for name in ("python.exe", "dspark.exe"))
     expect("", python, "-m", "venv", "venv")
-    expect("", own_python, "-m", "pip", "install", "--quiet", "--no-compile", ROOT)
+    expect("", own_python, "-m", "pip", "install", "--quiet", "--no-compile", ROOT, NUMPY)
     expect(DEEP_FOLDER.name, dspark, "doctor")
     expect("Paris", dspark, "chat", "demo", *QUESTION)
     expect("", dspark, "quantize", "demo", "--type", "q8_0", "-o", "模型.gguf")
