@@ -10,8 +10,9 @@ import numpy as np
 from dspark.convert.encodings import BY_NAME
 
 I32 = 26
+EPSILON = 1e-2
 POINTER = c_void_p
-KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick")
+KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick", "halves")
 """As in launch.h."""
 ON_NODE, ON_LAUNCH = ctypes.CFUNCTYPE(None, POINTER), ctypes.CFUNCTYPE(None, c_uint, c_uint)
 SIGNATURES = {
@@ -20,6 +21,9 @@ SIGNATURES = {
     "nbytes": (c_size_t, POINTER),
     "add": (POINTER, *[POINTER] * 3),
     "cast": (POINTER, POINTER, POINTER, c_int),
+    "mul": (POINTER, *[POINTER] * 3),
+    "rms_norm": (POINTER, POINTER, POINTER, c_float),
+    "reshape_2d": (POINTER, POINTER, POINTER, c_int64, c_int64),
     "mul_mat": (POINTER, *[POINTER] * 3),
     "swiglu_split": (POINTER, *[POINTER] * 3),
     "op_desc": (c_char_p, POINTER),
@@ -151,11 +155,33 @@ def product(kind, rows, inputs, residual=None, n_emulated=1):
         return graph.compute(result, n_emulated).reshape(len(inputs), len(rows))
 
 
-def feed_forward(gate, up, down, inputs):
-    """A block of W4 matrices, with its residual."""
+def normed(graph, given, weights):
+    result = ggml.rms_norm(graph.context, given, EPSILON)
+    return result if weights is None else ggml.mul(graph.context, result, graph.tensor(weights))
+
+
+def computed(graph, result, rows):
+    """The result itself, or with W4 `rows` their product with it."""
+    return graph.compute(result if rows is None else ggml.mul_mat(graph.context, graph.tensor(rows, "w4"), result))
+
+
+def norm(inputs, weights, rows=None):
+    with new_graph() as graph:
+        return computed(graph, normed(graph, graph.tensor(inputs), weights), rows).reshape(len(inputs), -1)
+
+
+def swiglu(gate, up, rows=None):
+    with new_graph() as graph:
+        result = ggml.swiglu_split(graph.context, graph.tensor(gate), graph.tensor(up))
+        return computed(graph, result, rows).reshape(len(gate), -1)
+
+
+def feed_forward(weights, gate, up, down, inputs):
+    """A block of W4 matrices, with its norm and its residual."""
     with new_graph() as graph:
         given = graph.tensor(inputs)
-        halves = [ggml.mul_mat(graph.context, graph.tensor(rows, "w4"), given) for rows in (gate, up)]
+        values = normed(graph, given, weights)
+        halves = [ggml.mul_mat(graph.context, graph.tensor(rows, "w4"), values) for rows in (gate, up)]
         result = ggml.mul_mat(graph.context, graph.tensor(down, "w4"), ggml.swiglu_split(graph.context, *halves))
         return graph.compute(ggml.add(graph.context, result, given)).reshape(inputs.shape)
 
@@ -172,13 +198,16 @@ def dequantize(kind, rows):
         return graph.compute(ggml.cast(graph.context, graph.tensor(rows, kind), 0)).reshape(len(rows), -1)
 
 
-def attend(queries, keys, values, mask, scale):
+def attend(queries, keys, values, mask, scale, rows=None):
     """As llama.cpp holds them: [stream, token or cell, head, size], and the mask [stream, token, cell]. Bytes are Q8_0."""
     with new_graph() as graph:
         parts = [graph.tensor(part, "q8_0" if part.dtype == np.uint8 else None) for part in (queries, keys, values)]
         by_head = [ggml.permute(graph.context, part, 0, 2, 1, 3) for part in parts]
         result = ggml.flash_attn_ext(graph.context, *by_head, graph.tensor(mask[:, None]), scale, 0, 0)
-        return graph.compute(result).reshape(queries.shape)
+        if rows is None:
+            return graph.compute(result).reshape(queries.shape)
+        n_tokens, width = queries[0].reshape(queries.shape[1], -1).shape
+        return computed(graph, ggml.reshape_2d(graph.context, result, width, n_tokens), rows).reshape(n_tokens, -1)
 
 
 def chain(logits, hidden, markov_in, markov_out, confidence, anchors, draws):

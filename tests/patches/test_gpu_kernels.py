@@ -120,19 +120,51 @@ def test_a_prompt_gets_stocks_product_of_the_same_weights(device, cpu, kind, n_r
     [
         (1, "quantize matvec matvec quantize matvec"),
         (8, "quantize matvec matvec quantize matvec"),
-        (20, "quantize matmul matmul SWIGLU quantize matmul ADD"),
-        (64, "expand MUL_MAT expand MUL_MAT SWIGLU expand MUL_MAT ADD"),
+        (20, "RMS_NORM MUL quantize matmul matmul SWIGLU quantize matmul ADD"),
+        (64, "RMS_NORM MUL expand MUL_MAT expand MUL_MAT SWIGLU expand MUL_MAT ADD"),
     ],
 )
-def test_a_block_rounds_each_input_once_and_fuses_what_follows_a_product(device, cpu, n_tokens, steps):
+def test_a_block_rounds_each_input_once_and_fuses_its_small_steps(device, cpu, n_tokens, steps):
     matrices = [random_rows("w4", *shape, seed) for seed, shape in enumerate([(512, 256), (512, 256), (256, 512)])]
-    inputs = random_inputs(n_tokens, 256) / 16
+    matrices = [np.linspace(0.02, 0.1, 256, dtype=np.float32), *matrices]
+    inputs = random_inputs(n_tokens, 256)
     actual = device.run(ggml_graphs.feed_forward, *matrices, inputs)
     if device.variant == "emulated":
         assert [name for name, _ in device.run(ggml_graphs.steps)] == steps.split()
     assert_near(actual, cpu(ggml_graphs.feed_forward, *matrices, inputs))
     if n_tokens <= SMALL_BATCH:
         assert (actual[-1:] == device.run(ggml_graphs.feed_forward, *matrices, inputs[-1:])).all()
+
+
+@pytest.mark.parametrize("width", [576, 2048, 2304])
+def test_a_norm_and_a_swiglu_match_numpy(device, width):
+    inputs = random_inputs(SMALL_BATCH, width)
+    others, weights = inputs[::-1], np.linspace(-1, 2, width, dtype=np.float32)
+    normed = inputs / np.sqrt(np.square(inputs, dtype=float).mean(-1, keepdims=True) + ggml_graphs.EPSILON)
+    plain, weighted = (device.run(ggml_graphs.norm, inputs, given) for given in (None, weights))
+    np.testing.assert_allclose(plain, normed, rtol=1e-5)
+    assert (weighted == plain * weights).all(), "a backend may fuse the weights in one graph and not in another"
+    assert (weighted[-1:] == device.run(ggml_graphs.norm, inputs[-1:], weights)).all()
+    gated = inputs / (1 + np.exp(-inputs.astype(float))) * others
+    np.testing.assert_allclose(device.run(ggml_graphs.swiglu, inputs, others), gated, rtol=1e-5)
+
+
+@pytest.mark.parametrize("n_tokens", [1, 8])
+@pytest.mark.parametrize(
+    ("source", "steps"), [("norm", "quantize matvec"), ("swiglu", "quantize matvec"), ("attend", "attend merge matvec")]
+)
+def test_a_kernel_rounds_its_result_for_the_next_product_as_if_apart(device, n_tokens, source, steps):
+    rows, inputs = random_rows("w4", 9, 2304), random_inputs(n_tokens, 2304)
+    operands = {
+        "norm": (inputs, inputs[0]),
+        "swiglu": (inputs, inputs[::-1]),
+        "attend": attention_case("f16", 1, n_tokens, 36, 4, 64, 128, 90),
+    }[source]
+    together = device.run(getattr(ggml_graphs, source), *operands, rows)
+    if device.variant == "emulated":
+        assert [name for name, _ in device.run(ggml_graphs.steps) if name.islower()] == steps.split()
+    between = device.run(getattr(ggml_graphs, source), *operands).reshape(inputs.shape)
+    assert (together == device.run(ggml_graphs.product, "w4", rows, between)).all()
 
 
 @pytest.mark.parametrize("n_tokens", [1, 8, 20, 64])
@@ -199,6 +231,7 @@ ATTENTION_SHAPES = [
     (2, 7, 4, 2, 128, 512, 300),
     (1, 1, 2, 2, 96, 300, 299),
     (1, 13, 12, 1, 32, 130, 100),
+    (1, 8, 8, 1, 32, 17000, 16900),
 ]
 
 
@@ -228,9 +261,9 @@ def test_attention_gives_each_token_the_bits_that_it_gets_alone(device, cache):
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 @pytest.mark.parametrize("n_tokens", [1, 8])
-def test_one_workgroup_reads_a_span_for_every_token(device, n_tokens):
-    device.run(ggml_graphs.attend, *attention_case("f16", 1, n_tokens, 16, 2, 128, 384, 300))
-    assert dict(device.run(ggml_graphs.steps))["attend"] == 2 * 384 // 128
+def test_one_workgroup_reads_a_span_of_a_long_context_for_every_token(device, n_tokens):
+    device.run(ggml_graphs.attend, *attention_case("f16", 1, n_tokens, 16, 2, 128, 4096, 300))
+    assert dict(device.run(ggml_graphs.steps))["attend"] == 2 * 4096 // 128
 
 
 def exponential_noise(key, n_vocab):

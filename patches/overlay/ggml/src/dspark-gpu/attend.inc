@@ -10,6 +10,7 @@
 CONSTANT uint TEAM    = 32;                // threads that share queries, and the terms of a sum in one slice
 CONSTANT uint OWN     = SPAN_KEYS / TEAM;  // keys that a thread scores, and then values of a head that it sums
 CONSTANT uint QUERIES = ATTEND_TEAMS * COUNT;
+CONSTANT uint TURNS   = SPAN_KEYS / ATTEND_TEAMS / 8;  // loads of eight values that a thread makes for a slice
 CONSTANT uint STRIDE  = TEAM + 4;          // spreads a column over the memory banks, and keeps rows aligned
 
 // The tile starts with a slice of the keys or the values.
@@ -73,34 +74,57 @@ FUNCTION uint cache_word(bool is_value, uint start, uint constant) {
     return is_value ? uint(ELEMENT(value_words, start, constant)) : uint(ELEMENT(key_words, start, constant));
 }
 
-// Eight values of a cell, from `place` on, go to `at` in the tile.
-FUNCTION void stage_eight(bool is_value, uint key, uint place, uint at) {
+// Eight values of a cell, from `place` on: as F16, or as two words of codes and their step.
+FUNCTION uvec4 fetch_eight(bool is_value, uint key, uint place) {
     const uint cell = stream() * cell_stream_stride + group_y * cell_head_stride +
                       min(group_z * SPAN_KEYS + key, n_keys - 1) * cell_stride;
-    vec4 fours[2];
     if (FORMAT == FORMAT_Q8_0) {
-        const uint  block = cell + place / LANE_VALUES * Q8_0_WORDS;
-        const float step  = low_half(cache_word(is_value, block, 0u));
-        UNROLL for (uint i = 0; i < 8; ++i) {
-            const uint pair     = cache_word(is_value, block + place % LANE_VALUES / 2, 1 + i / 2);
-            fours[i / 4][i % 4] = step * float(int(pair << (24 - i % 2 * 8)) >> 24);
-        }
-    } else {
-        const uvec4 eight = is_value ? values[(cell + place) / 8] : keys[(cell + place) / 8];
-        UNROLL for (uint i = 0; i < 8; ++i) {
-            fours[i / 4][i % 4] = low_half(eight[i / 2] >> i % 2 * 16);
-        }
+        const uint block = cell + place / LANE_VALUES * Q8_0_WORDS;
+        const uint codes = block + place % LANE_VALUES / 2;
+        return uvec4(cache_word(is_value, codes, 1u) | cache_word(is_value, codes, 2u) << 16,
+                     cache_word(is_value, codes, 3u) | cache_word(is_value, codes, 4u) << 16,
+                     cache_word(is_value, block, 0u), 0u);
     }
-    STORE_FOUR(at, fours[0]);
-    STORE_FOUR(at + 4, fours[1]);
+    return is_value ? values[(cell + place) / 8] : keys[(cell + place) / 8];
 }
 
-// Neighbouring threads read neighbouring bytes. Past the head's end, they read its last eight values again.
-FUNCTION void stage(bool is_value, uint first_key, uint first_place, uint width, uint stride) {
-    UNROLL for (uint turn = 0; turn < SPAN_KEYS / ATTEND_TEAMS / 8; ++turn) {
-        const uint index = (turn * ATTEND_TEAMS * TEAM + thread) * 8;
-        stage_eight(is_value, first_key + index / width, min(first_place + index % width, head_size - 8),
-                    index / width * stride + index % width);
+FUNCTION uint slice_index(uint turn) {
+    return (turn * ATTEND_TEAMS * TEAM + thread) * 8;
+}
+
+// The thread's share of a slice, which is on its way while the slice before it is used. A slice has TEAM values of every
+// key, or every value of TEAM cells. Neighbouring threads read neighbouring bytes. Past the head's end, they read its last
+// eight values again.
+FUNCTION void fetch(INOUT uvec4 fetched[TURNS], bool is_value, uint first) {
+    const uint width = is_value ? SPAN_KEYS : TEAM;
+    UNROLL for (uint turn = 0; turn < TURNS; ++turn) {
+        const uint key   = (is_value ? first : 0u) + slice_index(turn) / width;
+        const uint place = (is_value ? 0u : first) + slice_index(turn) % width;
+        fetched[turn]    = fetch_eight(is_value, key, min(place, head_size - 8));
+    }
+}
+
+FUNCTION void stage(INOUT uvec4 fetched[TURNS], bool is_value) {
+    UNROLL for (uint turn = 0; turn < TURNS; ++turn) {
+        const uvec4 eight = fetched[turn];
+        const uint  at    = is_value ? slice_index(turn) : slice_index(turn) / TEAM * STRIDE + slice_index(turn) % TEAM;
+
+        vec4 fours[2];
+        UNROLL for (uint i = 0; i < 8; ++i) {
+            fours[i / 4][i % 4] = FORMAT == FORMAT_Q8_0 ?
+                                      low_half(eight[2]) * float(int(eight[i / 4] << (24 - i % 4 * 8)) >> 24) :
+                                      low_half(eight[i / 2] >> i % 2 * 16);
+        }
+        STORE_FOUR(at, fours[0]);
+        STORE_FOUR(at + 4, fours[1]);
+    }
+}
+
+FUNCTION void fetch_queries(INOUT float parts[COUNT], uint first) {
+    UNROLL for (uint row = 0; row < COUNT; ++row) {
+        const uint start = stream() * query_stream_stride + head_of(own_query(row)) * query_head_stride +
+                           min(token_of(own_query(row)), n_tokens - 1) * query_token_stride;
+        parts[row]       = queries[start + min(first + thread % TEAM, head_size - 1)];
     }
 }
 
@@ -157,17 +181,20 @@ FUNCTION bool is_any(bool is_true) {
     return tile[IS_SEEN] != 0.0f;
 }
 
-FUNCTION void score(INOUT float scores[COUNT][OWN]) {
+// Ends with the first slice of the values fetched.
+FUNCTION void score(INOUT float scores[COUNT][OWN], INOUT uvec4 fetched[TURNS], INOUT float parts[COUNT]) {
     for (uint first = 0; first < head_size; first += TEAM) {
-        stage(false, 0u, first, TEAM, STRIDE);
-        const uint place = first + thread % TEAM;
+        stage(fetched, false);
         UNROLL for (uint row = 0; row < COUNT; ++row) {
-            const uint start = stream() * query_stream_stride + head_of(own_query(row)) * query_head_stride +
-                               min(token_of(own_query(row)), n_tokens - 1) * query_token_stride;
-            const float part      = queries[start + min(place, head_size - 1)] * uintBitsToFloat(scale);
-            tile[own_factor(row)] = place < head_size ? part : 0.0f;
+            tile[own_factor(row)] = first + thread % TEAM < head_size ? parts[row] * uintBitsToFloat(scale) : 0.0f;
         }
         barrier();
+        if (first + TEAM < head_size) {
+            fetch(fetched, false, first + TEAM);
+            fetch_queries(parts, first + TEAM);
+        } else {
+            fetch(fetched, true, 0u);
+        }
         add_slice(scores, false);
         barrier();
     }
@@ -208,18 +235,21 @@ FUNCTION void write_summary(float top, float total) {
     }
 }
 
-FUNCTION void add_values(INOUT float weights[COUNT][OWN]) {
+FUNCTION void add_values(INOUT float weights[COUNT][OWN], INOUT uvec4 fetched[TURNS]) {
     float sums[COUNT][OWN];
     UNROLL for (uint i = 0; i < COUNT * OWN; ++i) {
         sums[i / OWN][i % OWN] = 0.0f;
     }
     PRECISE float total = 0.0f;
     UNROLL for (uint slice = 0; slice < OWN; ++slice) {
-        stage(true, slice * TEAM, 0u, SPAN_KEYS, SPAN_KEYS);
+        stage(fetched, true);
         UNROLL for (uint row = 0; row < COUNT; ++row) {
             tile[own_factor(row)] = weights[row][slice];
         }
         barrier();
+        if (slice + 1 < OWN) {
+            fetch(fetched, true, (slice + 1) * TEAM);
+        }
         add_slice(sums, true);
         if (thread < QUERIES) {
             UNROLL for (uint first = 0; first < TEAM; first += 4) {
@@ -240,11 +270,14 @@ FUNCTION void add_values(INOUT float weights[COUNT][OWN]) {
 }
 
 FUNCTION void run() {
-    float scores[COUNT][OWN];
+    uvec4 fetched[TURNS];
+    float parts[COUNT], scores[COUNT][OWN];
+    fetch(fetched, false, 0u);
+    fetch_queries(parts, 0u);
     if (is_any(read_mask(scores) > LOWEST)) {
-        score(scores);
+        score(scores, fetched, parts);
         weigh(scores);
-        add_values(scores);
+        add_values(scores, fetched);
     } else {  // padding, or another request's cells
         write_summary(LOWEST, 0.0f);
     }

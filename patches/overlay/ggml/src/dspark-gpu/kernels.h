@@ -2,7 +2,7 @@
 // the same for Vulkan.
 //
 // The includer defines DSPARK_DEVICE, the qualifiers of a device function, and first declares in this namespace:
-// barrier(), dot4(), low_half(), high_product(), uintBitsToFloat() and floatBitsToUint().
+// barrier(), dot4(), low_half(), two_halves(), high_product(), uintBitsToFloat() and floatBitsToUint().
 #pragma once
 
 #include "launch.h"
@@ -50,6 +50,8 @@ struct invocation : bindings {
 
     DSPARK_DEVICE static float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
+    DSPARK_DEVICE static float sqrt(float a) { return sqrtf(a); }
+
     DSPARK_DEVICE static float exp(float a) { return expf(a); }
 
     DSPARK_DEVICE static float log(float a) { return logf(a); }
@@ -85,7 +87,7 @@ struct invocation : bindings {
 #define LOAD_FOUR(at)        (*reinterpret_cast<const vec4 *>(tile + (at)))
 #define STORE_FOUR(at, four) (*reinterpret_cast<vec4 *>(tile + (at)) = (four))
 
-struct quantize_kernel : invocation {
+template <uint FORMAT> struct quantize_kernel : invocation {
 #include "quantize.inc"
 };
 
@@ -99,6 +101,10 @@ template <uint FORMAT> struct matmul_kernel : invocation {
 
 template <uint FORMAT> struct expand_kernel : invocation {
 #include "expand.inc"
+};
+
+template <uint FORMAT> struct halves_kernel : invocation {
+#include "halves.inc"
 };
 
 template <uint FORMAT> struct rows_kernel : invocation {
@@ -154,13 +160,15 @@ void run_format(const launch & job, const Runner & runner, std::integer_sequence
 template <typename Runner> void run_kernel(const launch & job, const Runner & runner) {
     switch (job.name) {
         case kernel::quantize:
-            return runner.template run<quantize_kernel>();
+            return run_format<quantize_kernel>(job, runner, below<N_SOURCES>());
         case kernel::matvec:
             return run_counted<matvec_kernel, 0>(job, runner, below<N_FORMATS * MAX_COUNT>());
         case kernel::matmul:
             return run_format<matmul_kernel>(job, runner, below<N_FORMATS>());
         case kernel::expand:
             return run_format<expand_kernel>(job, runner, below<FORMAT_W6 + 1>());
+        case kernel::halves:
+            return run_format<halves_kernel>(job, runner, below<FORMAT_W6 + 1>());
         case kernel::rows:
             return run_format<rows_kernel>(job, runner, below<N_FORMATS>());
         case kernel::attend:

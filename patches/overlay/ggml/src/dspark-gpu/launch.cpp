@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include <cstdlib>
+#define KNOB(name, usual) ([] { static const uint v = getenv("K_" #name) ? atoi(getenv("K_" #name)) : usual; return v; }())
+
 namespace dspark_gpu {
 
 namespace {
@@ -80,7 +83,7 @@ bool is_matrix(const ggml_tensor * weights, const limits & device) {
 
 // Calls `add(part, first_row, n_rows)` for parts of a matrix that one binding and one grid can cover.
 template <typename Add> void for_slabs(const ggml_tensor * weights, const limits & device, Add add) {
-    const int64_t most = std::min<size_t>(device.range / weights->nb[1], MAX_GROUPS * MATVEC_ROWS);
+    const int64_t most = std::min<size_t>(device.range / weights->nb[1], MAX_GROUPS * KNOB(ROWS, MATVEC_ROWS));
     const int64_t step = most / SLAB_ROWS * SLAB_ROWS;
     for (int64_t first = 0; first < weights->ne[1]; first += step) {
         const int64_t n_rows = std::min(step, weights->ne[1] - first);
@@ -105,19 +108,15 @@ bool takes_product(const ggml_tensor * node, const limits & device) {
 }
 
 size_t copy_bytes(const ggml_tensor * weights) {
+    if (KNOB(HALF, 0)) return ggml_nelements(weights) * 2;
     return (ggml_nelements(weights) / LANE_VALUES + PADDING_LANES) * Q8_0_WORDS * 2;
-}
-
-bool is_for_stock(const ggml_tensor * node, const limits & device) {
-    const ggml_tensor *weights = node->src[0], *values = node->src[1];
-    return format_of(weights) <= FORMAT_W6 && ggml_is_matrix(values) && values->ne[1] >= PROMPT_BATCH &&
-           copy_bytes(weights) <= std::min(device.copy, device.range) && ggml_nbytes(node) <= device.range;
 }
 
 plan plan_copy(const ggml_tensor * weights) {
     const int64_t n_lanes = ggml_nelements(weights) / LANE_VALUES;
 
     launch job    = launch_of(kernel::expand, groups(n_lanes + PADDING_LANES, LANE_THREADS));
+    if (KNOB(HALF, 0)) job = launch_of(kernel::halves, groups(4 * n_lanes, HALVES_THREADS));
     job.format    = format_of(weights);
     job.buffers   = { whole(weights), {} };
     job.arguments = words(n_lanes, copy_bytes(weights) / 16);
@@ -128,38 +127,77 @@ const ggml_tensor * other_operand(const ggml_tensor * node, const ggml_tensor * 
     return next->src[next->src[0] == node];
 }
 
+size_t rounded_bytes(int64_t n_values) {
+    return n_values / LANE_VALUES * LANE_VECTORS * 16;
+}
+
+// `operands` and `outputs` are unused where the source has none.
+plan plan_rounding(uint source, const ggml_tensor * values, const ggml_tensor * operands, const ggml_tensor * outputs) {
+    const uint n_lanes = values->ne[0] / LANE_VALUES;
+    const bool is_norm = source == SOURCE_NORM || source == SOURCE_WEIGHTED_NORM;
+
+    launch job    = launch_of(kernel::quantize, is_norm ? 1 : groups(n_lanes, QUANTIZE_LANES), ggml_nrows(values));
+    job.format    = source;
+    job.buffers   = { whole(values), {}, whole(operands), whole(outputs) };
+    job.arguments = words(n_lanes);
+    return { rounded_bytes(ggml_nelements(values)), job, {}, false, outputs };
+}
+
+// Whether a norm or a SwiGLU is likely to feed `matvec`. Those of single heads work on views, and are left to stock.
+bool is_small_input(const ggml_tensor * tensor, const limits & device) {
+    return is_dense(tensor, GGML_TYPE_F32, device) && !tensor->view_src && tensor->ne[0] % LANE_VALUES == 0 &&
+           ggml_nrows(tensor) <= SMALL_BATCH;
+}
+
+bool takes_swiglu(const ggml_tensor * node, const limits & device) {
+    return ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU && ggml_get_op_params_i32(node, /*swapped*/ 1) == 0 &&
+           node->src[1] && is_small_input(node->src[0], device) && is_small_input(node->src[1], device);
+}
+
+plan plan_norm(const ggml_tensor * node, const ggml_tensor * next) {
+    plan result = next ? plan_rounding(SOURCE_WEIGHTED_NORM, node->src[0], other_operand(node, next), next) :
+                         plan_rounding(SOURCE_NORM, node->src[0], node->src[0], node);
+    result.first.arguments[1] = node->op_params[0];  // the bits of epsilon
+    return result;
+}
+
+// Attention rounds its result with a token's heads side by side.
+const ggml_tensor * origin_of(const ggml_tensor * values) {
+    const ggml_tensor * heads = values->src[0];
+    if (values->op == GGML_OP_RESHAPE && heads->op == GGML_OP_FLASH_ATTN_EXT) {
+        return values->ne[0] == heads->ne[0] * heads->ne[1] ? heads : values;
+    }
+    return values->op == GGML_OP_FLASH_ATTN_EXT ? nullptr : values;
+}
+
 plan plan_product(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
     const ggml_tensor *weights = node->src[0], *values = node->src[1];
     const int64_t      n_tokens    = ggml_nrows(values);
     const uint         n_lanes     = weights->ne[0] / LANE_VALUES;
-    const size_t       token_bytes = n_lanes * LANE_VECTORS * 16;
+    const size_t       token_bytes = rounded_bytes(weights->ne[0]);
 
     const bool   is_small     = n_tokens <= SMALL_BATCH;
     const kernel name         = is_small ? kernel::matvec : kernel::matmul;
     const uint   count        = is_small ? groups(n_tokens, groups(n_tokens, MAX_COUNT)) : 1;
     const uint   group_tokens = is_small ? count : MATMUL_TILE;
-    const uint   group_rows   = is_small ? MATVEC_ROWS : MATMUL_TILE;
-    const uint   fused        = !next ? FUSED_NOTHING : next->op == GGML_OP_ADD ? FUSED_ADD : FUSED_SWIGLU;
+    const uint   group_rows   = is_small ? KNOB(ROWS, MATVEC_ROWS) : MATMUL_TILE;
 
-    plan result;
-    result.scratch_bytes   = n_tokens * token_bytes;
-    result.first           = launch_of(kernel::quantize, groups(n_lanes, LANE_THREADS), n_tokens);
-    result.first.buffers   = { whole(values), {} };
-    result.first.arguments = words(n_lanes);
+    plan result    = plan_rounding(SOURCE_GIVEN, values, values, values);
+    result.rounded = origin_of(values);
 
     for (int64_t first = 0; first < n_tokens; first += tokens_per_part(node, device)) {
         const int64_t n_own    = std::min(n_tokens - first, tokens_per_part(node, device));
         const region  inputs   = { nullptr, first * token_bytes };
         const region  outputs  = { next ? next : node, first * node->nb[1], n_own * node->nb[1] };
-        const region  operands = next ? whole(other_operand(node, next)) : outputs;
+        const region  residual = next ? whole(other_operand(node, next)) : outputs;
 
         for_slabs(weights, device, [&](region slab, int64_t first_row, int64_t n_rows) {
             launch & job =
                 result.rest.emplace_back(launch_of(name, groups(n_own, group_tokens), groups(n_rows, group_rows)));
             job.format    = format_of(weights);
             job.count     = count;
-            job.buffers   = { slab, inputs, outputs, operands };
-            job.arguments = words(n_lanes, n_rows, n_own, weights->nb[1] / 2, first_row, node->ne[0], fused);
+            job.buffers   = { slab, inputs, outputs, residual };
+            job.arguments = words(n_lanes, n_rows, n_own, weights->nb[1] / 2, first_row, node->ne[0], next != nullptr);
         });
     }
     return result;
@@ -189,6 +227,11 @@ plan plan_rows(const ggml_tensor * node, const limits & device) {
     return result;
 }
 
+// In the scratch memory, the partial results come after the rounded ones.
+size_t partial_offset(const ggml_tensor * node, const limits & device) {
+    return GGML_PAD(rounded_bytes(ggml_nelements(node)), device.alignment);
+}
+
 size_t partial_bytes(const ggml_tensor * node) {
     return ggml_nrows(node) * groups(node->src[1]->ne[1], SPAN_KEYS) * (PARTIAL_VALUES + node->ne[0]) * sizeof(float);
 }
@@ -213,26 +256,27 @@ bool takes_attention(const ggml_tensor * node, const limits & device) {
            device.shared >= limits().shared;
 }
 
-plan plan_attention(const ggml_tensor * node) {
+plan plan_attention(const ggml_tensor * node, const limits & device) {
     const ggml_tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     const uint         n_heads   = q->ne[2];
     const uint         n_sharing = n_heads / k->ne[2];
     const uint         n_queries = q->ne[1] * n_sharing;
-    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * MAX_COUNT);
     const uint         n_spans   = groups(k->ne[1], SPAN_KEYS);
+    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * (n_spans <= KNOB(FEW_SPANS, 16) ? KNOB(SHALLOW_COUNT, 2) : KNOB(DEEP_COUNT, 8)));
+    const region       partials  = { nullptr, partial_offset(node, device) };
 
     launch attend    = launch_of(kernel::attend, q->ne[3] * n_groups, k->ne[2], n_spans);
     attend.format    = k->type == GGML_TYPE_F16 ? FORMAT_F16 : FORMAT_Q8_0;
-    attend.count     = groups(n_queries, n_groups * ATTEND_TEAMS);
-    attend.buffers   = { whole(q), whole(k), whole(v), whole(mask), {} };
+    attend.count     = std::max<uint>(KNOB(LEAST_COUNT, 2), groups(n_queries, n_groups * ATTEND_TEAMS));
+    attend.buffers   = { whole(q), whole(k), whole(v), whole(mask), partials };
     attend.arguments = words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0],
                              q->nb[1] / 4, q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2,
                              mask->nb[1] / 2, mask->nb[3] / 2, n_sharing, n_groups);
 
     launch merge    = launch_of(kernel::merge, q->ne[1] * q->ne[3], n_heads);
-    merge.buffers   = { {}, whole(node) };
+    merge.buffers   = { partials, {}, whole(node) };
     merge.arguments = attend.arguments;
-    return { partial_bytes(node), attend, { merge } };
+    return { partials.offset + partial_bytes(node), attend, { merge }, false, k->ne[0] % LANE_VALUES ? nullptr : node };
 }
 
 plan plan_chain(const ggml_tensor * node) {
@@ -259,6 +303,10 @@ bool takes(const ggml_tensor * node, const limits & device) {
         case GGML_OP_GET_ROWS:
         case GGML_OP_CPY:
             return takes_rows(node, device);
+        case GGML_OP_RMS_NORM:
+            return KNOB(NORM, 1) && is_small_input(node->src[0], device);
+        case GGML_OP_GLU:
+            return KNOB(GLU, 1) && takes_swiglu(node, device);
         case GGML_OP_FLASH_ATTN_EXT:
             return takes_attention(node, device);
         case GGML_OP_CUSTOM:
@@ -269,24 +317,34 @@ bool takes(const ggml_tensor * node, const limits & device) {
     }
 }
 
+bool is_for_stock(const ggml_tensor * node, const limits & device) {
+    const ggml_tensor *weights = node->src[0], *values = node->src[1];
+    return format_of(weights) <= FORMAT_W6 && ggml_is_matrix(values) && values->ne[1] >= PROMPT_BATCH &&
+           copy_bytes(weights) <= std::min(device.copy, device.range) && ggml_nbytes(node) <= device.range;
+}
+
 bool can_fuse(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
-    const bool is_sum    = next->op == GGML_OP_ADD && (next->src[0] == node || next->src[1] == node);
-    const bool is_swiglu = next->op == GGML_OP_GLU && ggml_get_glu_op(next) == GGML_GLU_OP_SWIGLU &&
-                           next->src[1] == node && ggml_get_op_params_i32(next, /*swapped*/ 1) == 0;
-    if (node->op != GGML_OP_MUL_MAT || ggml_nrows(node) > SMALL_BATCH || !(is_sum || is_swiglu)) {
+    const bool is_residual = node->op == GGML_OP_MUL_MAT && next->op == GGML_OP_ADD;
+    const bool is_weights  = node->op == GGML_OP_RMS_NORM && next->op == GGML_OP_MUL;
+    if (!(is_residual || is_weights) || (next->src[0] == node) == (next->src[1] == node)) {
         return false;
     }
     const ggml_tensor * operand = other_operand(node, next);
-    return operand != node && ggml_are_same_shape(node, operand) && is_dense(operand, GGML_TYPE_F32, device) &&
-           is_dense(next, GGML_TYPE_F32, device);
+    return ggml_nrows(node) <= SMALL_BATCH && ggml_are_same_shape(node, next) &&
+           (is_residual ? ggml_are_same_shape(node, operand) : ggml_is_vector(operand) && operand->ne[0] == node->ne[0]) &&
+           is_dense(operand, GGML_TYPE_F32, device) && is_dense(next, GGML_TYPE_F32, device);
 }
 
 plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits & device) {
     switch (node->op) {
         case GGML_OP_MUL_MAT:
             return is_for_stock(node, device) ? plan_copy(node->src[0]) : plan_product(node, next, device);
+        case GGML_OP_RMS_NORM:
+            return plan_norm(node, next);
+        case GGML_OP_GLU:
+            return plan_rounding(SOURCE_SWIGLU, node->src[0], node->src[1], node);
         case GGML_OP_FLASH_ATTN_EXT:
-            return plan_attention(node);
+            return plan_attention(node, device);
         case GGML_OP_CUSTOM:
             return plan_chain(node);
         default:
@@ -294,12 +352,8 @@ plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits &
     }
 }
 
-const ggml_tensor * rounded_by(const plan & jobs) {
-    return jobs.scratch_bytes > 0 && jobs.first.name == kernel::quantize ? jobs.first.buffers[0].tensor : nullptr;
-}
-
 stock_product::stock_product(const ggml_tensor * original, void * data) : weights(*original->src[0]), node(*original) {
-    weights.type      = GGML_TYPE_Q8_0;
+    weights.type      = KNOB(HALF, 0) ? GGML_TYPE_F16 : GGML_TYPE_Q8_0;
     weights.data      = data;
     weights.view_src  = nullptr;
     weights.view_offs = 0;

@@ -9,7 +9,7 @@
 
 namespace dspark_gpu {
 
-enum class kernel : uint { quantize, matvec, matmul, expand, rows, attend, merge, candidates, pick };
+enum class kernel : uint { quantize, matvec, matmul, expand, rows, attend, merge, candidates, pick, halves };
 
 // Part of a tensor, or without one the backend's scratch memory.
 struct region {
@@ -32,7 +32,11 @@ struct plan {
     size_t              scratch_bytes = 0;
     launch              first         = {};
     std::vector<launch> rest;
-    bool                is_for_stock = false;  // the scratch memory then holds the weights of a stock_product
+    bool                is_for_stock = false;    // the scratch memory then holds the weights of a stock_product
+    const ggml_tensor * rounded      = nullptr;  // what the scratch memory holds in the end, as a product reads it
+
+    // A tensor is computed once, so only a product can find its `rounded` held already.
+    bool needs_first(const ggml_tensor * held) const { return scratch_bytes > 0 && (!rounded || rounded != held); }
 };
 
 // A product as stock's kernels can compute it, with its weights as Q8_0 at `data`.
@@ -54,13 +58,13 @@ struct limits {
 // True for the nodes that our kernels compute.
 bool takes(const ggml_tensor * node, const limits & device);
 
-// True if such a node's kernel can compute `next` on the way: an addition to it, or a SwiGLU in which it is not the gate.
+// True if such a product is left to stock's kernels, with a copy of its weights.
+bool is_for_stock(const ggml_tensor * node, const limits & device);
+
+// True if such a node's kernel can compute `next` on the way: a product's residual, or a norm's weights.
 bool can_fuse(const ggml_tensor * node, const ggml_tensor * next, const limits & device);
 
 // `next` is a node that can_fuse() has allowed, or null.
 plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits & device);
-
-// The tensor that the plan rounds into the scratch memory, or null. Another product with that input can use it as it is.
-const ggml_tensor * rounded_by(const plan & jobs);
 
 }  // namespace dspark_gpu

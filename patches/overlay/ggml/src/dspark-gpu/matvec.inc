@@ -7,9 +7,9 @@ CONSTANT uint STRIDE    = TEAM + 1;  // spreads a column over the memory banks
 
 WORKGROUP(TEAM * MATVEC_ROWS / TEAM_ROWS, float, MATVEC_ROWS * COUNT * STRIDE)
 
-INPUT(3, float, operands)
+INPUT(3, float, residuals)
 
-ARGUMENT(6, fused)
+ARGUMENT(6, has_residual)
 
 FUNCTION void run() {
     const uint group_row   = group_y * MATVEC_ROWS;
@@ -48,9 +48,8 @@ FUNCTION void run() {
         UNROLL for (uint member = 0; member < TEAM; ++member) {
             total += tile[thread * STRIDE + member];
         }
-        if (fused != FUSED_NOTHING) {
-            const float operand = operands[output_index(row, token)];
-            total = fused == FUSED_ADD ? total + operand : operand / (1.0f + exp(-operand)) * total;
+        if (has_residual != 0) {
+            total += residuals[output_index(row, token)];
         }
         outputs[output_index(row, token)] = total;
     }

@@ -22,11 +22,10 @@ class pass {
         const plan          jobs = plan_for(node, next, device);
 
         // Products with one input round it once, unless they run side by side.
-        const ggml_tensor * input = rounded_by(jobs);
-        if (jobs.scratch_bytes > 0 && (!input || input != rounded || stream != rounded_on)) {
+        if (jobs.needs_first(stream == rounded_on ? rounded : nullptr)) {
             scratch = replace_scratch(jobs.scratch_bytes);
             run(jobs.first, scratch);
-            rounded    = input;
+            rounded    = jobs.rounded;
             rounded_on = stream;
         }
         for (const launch & job : jobs.rest) {
@@ -56,9 +55,10 @@ class pass {
         if (!can_fuse(node, next, device) || !ggml_can_fuse(graph, index, { node->op, next->op })) {
             return nullptr;
         }
-        // Weights that were copied for this product alone may have given their place to the next node.
-        const char *weights = static_cast<char *>(node->src[0]->data), *outputs = static_cast<char *>(next->data);
-        return weights < outputs + ggml_nbytes(next) && outputs < weights + ggml_nbytes(node->src[0]) ? nullptr : next;
+        // A norm's values, or weights that were copied for this product alone, may have given their place to the next node.
+        const char *source = static_cast<char *>(node->src[0]->data), *outputs = static_cast<char *>(next->data);
+        const bool  is_apart = source >= outputs + ggml_nbytes(next) || outputs >= source + ggml_nbytes(node->src[0]);
+        return is_apart || (node->op == GGML_OP_RMS_NORM && source == outputs) ? next : nullptr;
     }
 
     const limits        device;

@@ -20,14 +20,21 @@ CONSTANT uint LANE_VECTORS = 3;   // a rounded input: two of codes, and one for 
 CONSTANT uint LANE_THREADS = 64;  // in a workgroup that gives each thread one lane
 CONSTANT uint Q8_0_WORDS   = 17;  // 16-bit words in a block, which is one lane
 
+CONSTANT uint HALVES_THREADS = 256;
+
 CONSTANT uint MATVEC_ROWS  = 8;
 CONSTANT uint MATMUL_TILE  = 64;  // rows, and tokens
 CONSTANT uint MATMUL_DEPTH = 2;   // lanes of each at a time, which gives every thread one to load
 
-// What `matvec` does with its result and a second operand.
-CONSTANT uint FUSED_NOTHING = 0;
-CONSTANT uint FUSED_ADD     = 1;
-CONSTANT uint FUSED_SWIGLU  = 2;  // the operand is the gate
+// The values of FORMAT in `quantize`.
+CONSTANT uint SOURCE_GIVEN         = 0;
+CONSTANT uint SOURCE_NORM          = 1;
+CONSTANT uint SOURCE_WEIGHTED_NORM = 2;
+CONSTANT uint SOURCE_SWIGLU        = 3;
+CONSTANT uint N_SOURCES            = 4;
+
+CONSTANT uint QUANTIZE_LANES = 64;               // that a workgroup rounds at a time
+CONSTANT uint STAGED_LANE    = LANE_VALUES + 4;  // floats in shared memory, which spreads lanes over its banks
 
 CONSTANT uint ATTEND_TEAMS   = 8;
 CONSTANT uint SPAN_KEYS      = 128;  // also the largest head

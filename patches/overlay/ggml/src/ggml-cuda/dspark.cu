@@ -16,6 +16,10 @@ DSPARK_DEVICE float low_half(uint32_t word) {
     return __half2float(__ushort_as_half(static_cast<unsigned short>(word)));
 }
 
+DSPARK_DEVICE uint32_t two_halves(float low, float high) {
+    return __half_as_ushort(__float2half(low)) | uint32_t(__half_as_ushort(__float2half(high))) << 16;
+}
+
 DSPARK_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
     return __umulhi(a, b);
 }
@@ -35,6 +39,9 @@ DSPARK_DEVICE uint32_t floatBitsToUint(float value) {
 template <typename Kernel>
 static __global__ void __launch_bounds__(Kernel::THREADS) dspark_entry(const dspark_gpu::bindings bound) {
     __shared__ uint4 shared[(Kernel::SHARED_BYTES + 15) / 16];
+    // On Hopper and later, a kernel is launched while the one before it runs, and waits here.
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
     Kernel{
         { bound, shared, threadIdx.x, blockIdx.x, blockIdx.y, blockIdx.z }
     }.run();
@@ -47,8 +54,8 @@ struct dspark_runner {
 
     template <typename Kernel> void run() const {
         const dim3 grid(job.grid[0], job.grid[1], job.grid[2]);
-        dspark_entry<Kernel><<<grid, Kernel::THREADS, 0, stream>>>(dspark_gpu::bindings_of(job, scratch));
-        CUDA_CHECK(cudaGetLastError());
+        ggml_cuda_kernel_launch(dspark_entry<Kernel>, { grid, dim3(Kernel::THREADS), 0, stream },
+                                dspark_gpu::bindings_of(job, scratch));
     }
 };
 

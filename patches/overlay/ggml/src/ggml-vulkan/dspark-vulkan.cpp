@@ -34,7 +34,8 @@ vk_pipeline pipeline_of(vk_device & device, const launch & job) {
     const uint32_t index    = static_cast<uint32_t>(job.name);
     vk_pipeline &  pipeline = device->dspark_pipelines[{ index, job.format, job.count }];
     if (!pipeline) {
-        const shader & source = SHADERS[index][device->integer_dot_product && device->integer_dot_signed];
+        shader source = SHADERS[index][device->integer_dot_product && device->integer_dot_signed];
+if (const char * f = getenv((std::string("SPV_") + source.name).c_str())) { FILE * h = fopen(f, "rb"); GGML_ASSERT(h); source.code.resize(1 << 20); source.code.resize(fread(source.code.data(), 4, 1 << 20, h)); fclose(h); } // KNOB
 
         vk_pipeline made         = std::make_shared<vk_pipeline_struct>();
         made->name               = source.name;
@@ -83,47 +84,70 @@ void run(ggml_backend_vk_context * ctx, vk_context & subctx, const launch & job,
     dispatch(ctx, subctx, pipeline, job, buffers, std::make_index_sequence<1>());
 }
 
-// The scratch memory is ggml's prealloc_y, which remembers what it holds: products with one input round it once.
+// The scratch memory is ggml's prealloc_y, which remembers what it holds. No pipeline beside the tensor marks it as ours.
 void fill_scratch(ggml_backend_vk_context * ctx, vk_context & subctx, const dspark_gpu::plan & plan) {
-    if (ctx->prealloc_size_y < plan.scratch_bytes) {
-        ctx->prealloc_size_y = plan.scratch_bytes * 3 / 2;  // growing waits for the device
-        ggml_vk_preallocate_buffers(ctx, subctx);
-    }
-    vk_pipeline_struct * const filler = pipeline_of(ctx->device, plan.first).get();
-    const ggml_tensor * const  input  = dspark_gpu::rounded_by(plan);
-    if (!input || ctx->prealloc_y_last_pipeline_used != filler || ctx->prealloc_y_last_tensor_used != input) {
+    if (plan.needs_first(ctx->prealloc_y_last_pipeline_used ? nullptr : ctx->prealloc_y_last_tensor_used)) {
+        if (ctx->prealloc_size_y < plan.scratch_bytes) {
+            ctx->prealloc_size_y = plan.scratch_bytes * 3 / 2;  // growing waits for the device
+            ggml_vk_preallocate_buffers(ctx, subctx);
+        }
         if (ctx->prealloc_y_need_sync) {
             ggml_vk_sync_buffers(ctx, subctx);
         }
         run(ctx, subctx, plan.first, ctx->prealloc_y);
-        ggml_vk_sync_buffers(ctx, subctx);
-        ctx->prealloc_y_last_pipeline_used = filler;
-        ctx->prealloc_y_last_tensor_used   = input;
+        if (!plan.rest.empty()) {  // a later product waits for the node itself
+            ggml_vk_sync_buffers(ctx, subctx);
+        }
+        ctx->prealloc_y_last_pipeline_used = nullptr;
+        ctx->prealloc_y_last_tensor_used   = plan.rounded;
     }
     ctx->prealloc_y_need_sync = true;
 }
 
-// The copy of the weights goes to prealloc_x, which stock's product needs only for types that it cannot read.
-void multiply_by_stock(ggml_backend_vk_context * ctx,
-                       vk_context &              subctx,
-                       const dspark_gpu::plan &  plan,
-                       const ggml_tensor *       node) {
-    if (ctx->prealloc_size_x < plan.scratch_bytes) {
-        ctx->prealloc_size_x = plan.scratch_bytes;
-        ggml_vk_preallocate_buffers(ctx, subctx);
+// Copies the weights of this product, and of as many later ones as fit. Stock's products then run side by side as usual,
+// with no barrier of ours between them.
+void copy_ahead(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * graph, int first) {
+    const dspark_gpu::limits device = limits_of(ctx->device);
+    if (!ctx->dspark_copies) {
+        ctx->dspark_copies = ggml_vk_create_buffer_device(ctx->device, device.copy);
     }
-    if (ctx->prealloc_x_need_sync) {
-        ggml_vk_sync_buffers(ctx, subctx);
-    }
-    run(ctx, subctx, plan.first, ctx->prealloc_x);
+    static const size_t most = size_t(getenv("K_AHEAD") ? atoi(getenv("K_AHEAD")) : 64) << 20;
+    ctx->dspark_copied.clear();
     ggml_vk_sync_buffers(ctx, subctx);
 
+    size_t offset = 0;
+    for (int index = first; index < graph->n_nodes; ++index) {
+        const ggml_tensor * node = graph->nodes[index];
+        // Weights that are not the device's own arrive only in time for their product.
+        const bool is_ready = index == first || (node->op == GGML_OP_MUL_MAT && (node->flags & GGML_TENSOR_FLAG_COMPUTE) &&
+                                                 node->src[0]->buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        if (!is_ready || !ggml_vk_dspark_takes(ctx->device, node) || !dspark_gpu::is_for_stock(node, device)) {
+            continue;
+        }
+        dspark_gpu::plan plan = dspark_gpu::plan_for(node, nullptr, device);
+        if (index > first && offset + plan.scratch_bytes > most) {
+            break;
+        }
+        plan.first.buffers.back().offset = ctx->dspark_copied[node->src[0]] = offset;
+        run(ctx, subctx, plan.first, ctx->dspark_copies);
+        offset += GGML_PAD(plan.scratch_bytes, std::max<size_t>(device.alignment, 256));
+    }
+    ggml_vk_sync_buffers(ctx, subctx);
+}
+
+void multiply_by_stock(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * whole, int index) {
+    const ggml_tensor * node = whole->nodes[index];
+    if (!ctx->dspark_copied.count(node->src[0])) {
+        copy_ahead(ctx, subctx, whole, index);
+    }
+    const size_t offset = ctx->dspark_copied.extract(node->src[0]).mapped();
+
     std::string                    name;
-    ggml_backend_vk_buffer_context memory(ctx->device, vk_buffer(ctx->prealloc_x), name);
+    ggml_backend_vk_buffer_context memory(ctx->device, vk_buffer(ctx->dspark_copies), name);
     ggml_backend_buffer            buffer = *node->buffer;
     buffer.context                        = &memory;
 
-    dspark_gpu::stock_product product(node, vk_ptr_base);
+    dspark_gpu::stock_product product(node, static_cast<char *>(vk_ptr_base) + offset);
     product.weights.buffer = &buffer;
 
     ggml_tensor * nodes[] = { &product.node };
@@ -133,7 +157,6 @@ void multiply_by_stock(ggml_backend_vk_context * ctx,
     ggml_vk_mul_mat(ctx, subctx, &graph, 0);
 
     memory.dev_buffer.reset();  // it was only lent
-    ctx->prealloc_x_need_sync = true;
 }
 
 }  // namespace
@@ -142,15 +165,15 @@ bool ggml_vk_dspark_takes(const vk_device & device, const ggml_tensor * node) {
     return dspark_gpu::takes(node, limits_of(device)) && ggml_nbytes(node->src[0]) <= device->max_buffer_size;
 }
 
-bool ggml_vk_dspark_can_add(const vk_device & device, const ggml_tensor * node, const ggml_tensor * sum) {
-    return dspark_gpu::can_fuse(node, sum, limits_of(device));
+bool ggml_vk_dspark_can_fuse(const vk_device & device, const ggml_tensor * node, const ggml_tensor * next) {
+    return dspark_gpu::can_fuse(node, next, limits_of(device));
 }
 
 void ggml_vk_dspark_compute(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * graph, int index) {
-    const ggml_tensor *    sum  = ctx->num_additional_fused_ops > 0 ? graph->nodes[index + 1] : nullptr;
-    const dspark_gpu::plan plan = dspark_gpu::plan_for(graph->nodes[index], sum, limits_of(ctx->device));
+    const ggml_tensor *    next = ctx->num_additional_fused_ops > 0 ? graph->nodes[index + 1] : nullptr;
+    const dspark_gpu::plan plan = dspark_gpu::plan_for(graph->nodes[index], next, limits_of(ctx->device));
     if (plan.is_for_stock) {
-        multiply_by_stock(ctx, subctx, plan, graph->nodes[index]);
+        multiply_by_stock(ctx, subctx, graph, index);
     } else if (plan.scratch_bytes > 0) {
         fill_scratch(ctx, subctx, plan);
     }

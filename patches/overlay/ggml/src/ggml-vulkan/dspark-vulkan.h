@@ -5,8 +5,8 @@
 
 bool ggml_vk_dspark_takes(const vk_device & device, const ggml_tensor * node);
 
-// For a node that it takes: whether the addition that follows can be done with it.
-bool ggml_vk_dspark_can_add(const vk_device & device, const ggml_tensor * node, const ggml_tensor * sum);
+// For a node that it takes: whether the node that follows can be done with it.
+bool ggml_vk_dspark_can_fuse(const vk_device & device, const ggml_tensor * node, const ggml_tensor * next);
 
 void ggml_vk_dspark_compute(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_cgraph * graph, int index);
 
