@@ -6,6 +6,8 @@ import os
 import platform
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dspark.runtime import paths
@@ -98,15 +100,23 @@ def find_devices(backend: Backend) -> tuple[Device, ...]:
     return tuple(sorted(devices, key=lambda device: (device.is_software, not device.is_discrete)))
 
 
+def driver_output(command: Sequence[str], seconds: float) -> str:
+    """What a program prints that loads a GPU's driver. Raises a SubprocessError if it fails or takes too long."""
+    # A driver may leave a helper running. That would hold a pipe open, and on Windows no timeout ends the wait for one.
+    with tempfile.TemporaryFile() as output:
+        subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.DEVNULL, timeout=seconds, check=True
+        )
+        output.seek(0)
+        return output.read().decode(errors="replace")
+
+
 def _ask_driver(backend: Backend) -> list[tuple[str, int, str, int]]:
     if not _has_driver_library(backend):
         return []
     command = [sys.executable, "-I", "-S", gpu_probe.__file__, backend]
     try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=PROBE_SECONDS, check=True
-        )
-        return list(json.loads(result.stdout.partition(gpu_probe.MARK.encode())[2].splitlines()[0]))
+        return list(json.loads(driver_output(command, PROBE_SECONDS).partition(gpu_probe.MARK)[2].splitlines()[0]))
     except (subprocess.SubprocessError, ValueError, IndexError) as error:
         how = "did not answer" if isinstance(error, subprocess.TimeoutExpired) else "crashed"
         raise DsparkError(

@@ -8,7 +8,7 @@ from dspark.runtime.engine.build import server_path
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend, Gpu
-from dspark.runtime.host.gpus import Device, best_device, find_devices
+from dspark.runtime.host.gpus import Device, best_device, driver_output, find_devices
 from dspark.runtime.launch import gpu_trial
 from dspark.runtime.progress import Reporter
 
@@ -24,11 +24,8 @@ def open_gpu(backend: Backend, reporter: Reporter) -> Gpu:
 def listed_gpu(backend: Backend, engine: Path, device: Device) -> Gpu:
     command = [str(server_path(engine)), "--list-devices"]
     try:
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=gpu_trial.GPU_SECONDS, check=False
-        )
-        output = (result.stdout + result.stderr).decode(errors="replace")
-    except subprocess.TimeoutExpired:
+        output = driver_output(command, gpu_trial.GPU_SECONDS)
+    except subprocess.SubprocessError:
         output = ""
     pattern = rf"^ +({DEVICE_PREFIXES[backend]}\d+): (.*) \(\d+ MiB, (\d+) MiB free\)"
     listed = re.findall(pattern, output, re.MULTILINE)

@@ -1,9 +1,11 @@
 // Stands in for libvulkan and libcuda, as far as runtime/host/gpu_probe.py goes. With CRASH, the driver is broken.
+// With HELPER, it starts a process that stays for as long as that file does.
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 
+#include <unistd.h>
 #include <vulkan/vulkan_core.h>
 
 extern "C" {
@@ -11,6 +13,14 @@ extern "C" {
 VkResult vkCreateInstance(const VkInstanceCreateInfo * info, const VkAllocationCallbacks *, VkInstance *) {
 #ifdef CRASH
     abort();
+#endif
+#ifdef HELPER
+    if (fork() == 0) {
+        while (access(HELPER, F_OK) == 0) {
+            usleep(100'000);
+        }
+        _exit(0);
+    }
 #endif
     printf("a driver's chatter");
     return info->sType == VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO ? VK_SUCCESS : VK_ERROR_INITIALIZATION_FAILED;

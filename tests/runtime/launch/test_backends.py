@@ -123,6 +123,15 @@ def test_a_driver_that_crashes(engine, small, fake_drivers):
     assert "driver crashed" in dspark("doctor").stdout
 
 
+def test_a_helper_that_a_driver_leaves_running_is_not_waited_for(fake_drivers, tmp_path):
+    (lease := tmp_path / "helper").touch()
+    try:
+        fake_drivers(f'-DHELPER="{lease}"')
+        assert "Fake 2" in dspark("doctor").stdout
+    finally:
+        lease.unlink()
+
+
 def test_a_server_that_does_not_start_on_the_gpu(gpu, engine, small, tmp_path, capsys):
     named = Launch("small", small.target, engine=engine, gpu=replace(gpu, device="Vulkan9"))
     chosen = replace(named, may_leave_gpu=True)
