@@ -29,7 +29,7 @@ MINGW_FLAGS = (f"-DCMAKE_CXX_COMPILER={MINGW}", f"-DCMAKE_C_COMPILER={MINGW.repl
 DEEP_FOLDER = Path("OneDrive - Some Organisation/Documents/machine learning/模型 é test")
 REQUEST = {"prompt": list(range(10, 210)), "n_predict": 60, "temperature": 2, "seed": 1, "ignore_eos": True}
 QUESTION = ("-p", "What is the capital of France?", "--temperature", "0")
-LOAD_LLAMA = "import dspark; print(dspark.load_llama('demo')('The capital of France is', temperature=0))"
+LOAD_LLAMA = "import dspark; print(dspark.load_llama('demo')('The capital of France is', temperature=0)['choices'])"
 NUMPY = "numpy<=2.2.1"
 """The latest calls crealf, which Debian 12's Wine lacks."""
 COMMAND_SECONDS = 900
