@@ -4,12 +4,14 @@ import ctypes
 import os
 from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_void_p
+from functools import partial, reduce
 
 import numpy as np
 
 from dspark.convert.encodings import BY_NAME
 
 I32 = 26
+USAGE_WEIGHTS = 1
 EPSILON = 1e-2
 POINTER = c_void_p
 KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick", "halves")
@@ -42,6 +44,7 @@ SIGNATURES = {
     "backend_supports_op": (c_bool, POINTER, POINTER),
     "backend_alloc_ctx_tensors": (POINTER, POINTER, POINTER),
     "backend_buffer_clear": (None, POINTER, c_int),
+    "backend_buffer_set_usage": (None, POINTER, c_int),
     "backend_buffer_free": (None, POINTER),
     "backend_tensor_set": (None, POINTER, POINTER, c_size_t, c_size_t),
     "backend_tensor_get": (None, POINTER, POINTER, c_size_t, c_size_t),
@@ -113,6 +116,7 @@ class Graph:
         assert ggml.emulate or all(ggml.backend_supports_op(ggml.backend, node) for node in nodes)
 
         buffer = ggml.backend_alloc_ctx_tensors(self.context, ggml.backend)
+        ggml.backend_buffer_set_usage(buffer, USAGE_WEIGHTS)
         ggml.backend_buffer_clear(buffer, 0xFF)  # NaN wherever nothing is written
         for tensor, array in self.inputs:
             ggml.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
@@ -153,6 +157,14 @@ def product(kind, rows, inputs, residual=None, n_emulated=1):
         if residual is not None:
             result = ggml.add(graph.context, result, graph.tensor(residual))
         return graph.compute(result, n_emulated).reshape(len(inputs), len(rows))
+
+
+def sum_of_products(matrices, order, inputs):
+    """`order` indexes the W4 matrices, and may name one twice."""
+    with new_graph() as graph:
+        given, weights = graph.tensor(inputs), [graph.tensor(rows, "w4") for rows in matrices]
+        products = [ggml.mul_mat(graph.context, weights[index], given) for index in order]
+        return graph.compute(reduce(partial(ggml.add, graph.context), products)).reshape(len(inputs), -1)
 
 
 def normed(graph, given, weights):
