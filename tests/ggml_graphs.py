@@ -14,7 +14,7 @@ I32 = 26
 USAGE_WEIGHTS = 1
 EPSILON = 1e-2
 POINTER = c_void_p
-KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick", "halves")
+KERNELS = ("quantize", "matvec", "matmul", "expand", "rows", "attend", "merge", "candidates", "pick")
 """As in launch.h."""
 ON_NODE, ON_LAUNCH = ctypes.CFUNCTYPE(None, POINTER), ctypes.CFUNCTYPE(None, c_uint, c_uint)
 SIGNATURES = {

@@ -32,10 +32,6 @@ static float low_half(uint32_t word) {
     return ggml_fp16_to_fp32(word & 0xffff);
 }
 
-static uint32_t two_halves(float low, float high) {
-    return ggml_fp32_to_fp16(low) | uint32_t(ggml_fp32_to_fp16(high)) << 16;
-}
-
 static uint32_t high_product(uint32_t a, uint32_t b) {
     return uint64_t(a) * b >> 32;
 }

@@ -116,8 +116,8 @@ def test_a_prompt_gets_stocks_product_of_the_same_weights(device, cpu, kind, n_r
 
 
 def test_a_prompt_whose_weights_are_not_all_copied_at_once(gpu, cpu):
-    """Vulkan copies 64 MiB ahead, which is three of these."""
-    matrices = [np.tile(random_rows("w4", 64, 2048, seed), (128, 1)) for seed in range(4)]
+    """Vulkan copies 128 MiB ahead, which is three of these."""
+    matrices = [np.tile(random_rows("w4", 64, 2048, seed), (320, 1)) for seed in range(4)]
     arguments = (matrices, [0, 1, 2, 3, 3], random_inputs(PROMPT_BATCH, 2048))
     with worker(gpu.engine, gpu.device, VARIANTS["integer dot"]) as run:
         assert_near(run(ggml_graphs.sum_of_products, *arguments), cpu(ggml_graphs.sum_of_products, *arguments))

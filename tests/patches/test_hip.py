@@ -9,7 +9,7 @@ from harness import ROOT
 
 from dspark.runtime.engine.source import patch_series
 
-KERNELS = {"quantize": 4, "matvec": 40, "matmul": 5, "expand": 2, "halves": 2, "rows": 5, "attend": 16}
+KERNELS = {"quantize": 4, "matvec": 40, "matmul": 5, "expand": 2, "rows": 5, "attend": 16}
 KERNELS |= {"merge": 1, "candidates": 1, "pick": 1}
 
 

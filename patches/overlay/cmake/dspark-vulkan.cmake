@@ -15,7 +15,7 @@ function(dspark_shader kernel name)
 endfunction()
 
 set(dspark_table "")
-foreach (kernel quantize matvec matmul expand rows attend merge candidates pick halves)  # as in launch.h
+foreach (kernel quantize matvec matmul expand rows attend merge candidates pick)  # as in launch.h
     string(APPEND dspark_table "{")
     dspark_shader(${kernel} dspark_${kernel})
     if (GGML_VULKAN_INTEGER_DOT_GLSLC_SUPPORT)

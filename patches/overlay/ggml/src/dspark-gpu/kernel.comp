@@ -60,10 +60,6 @@ float low_half(uint word) {
     return unpackHalf2x16(word).x;
 }
 
-uint two_halves(float low, float high) {
-    return packHalf2x16(vec2(low, high));
-}
-
 uint high_product(uint a, uint b) {
     uint high, low;
     umulExtended(a, b, high, low);
@@ -78,8 +74,6 @@ uint high_product(uint a, uint b) {
 #include "matmul.inc"
 #elif defined(KERNEL_expand)
 #include "expand.inc"
-#elif defined(KERNEL_halves)
-#include "halves.inc"
 #elif defined(KERNEL_rows)
 #include "rows.inc"
 #elif defined(KERNEL_attend)

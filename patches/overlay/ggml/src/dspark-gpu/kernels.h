@@ -2,7 +2,7 @@
 // the same for Vulkan.
 //
 // The includer defines DSPARK_DEVICE, the qualifiers of a device function, and first declares in this namespace:
-// barrier(), dot4(), low_half(), two_halves(), high_product(), uintBitsToFloat() and floatBitsToUint().
+// barrier(), dot4(), low_half(), high_product(), uintBitsToFloat() and floatBitsToUint().
 #pragma once
 
 #include "launch.h"
@@ -103,10 +103,6 @@ template <uint FORMAT> struct expand_kernel : invocation {
 #include "expand.inc"
 };
 
-template <uint FORMAT> struct halves_kernel : invocation {
-#include "halves.inc"
-};
-
 template <uint FORMAT> struct rows_kernel : invocation {
 #include "rows.inc"
 };
@@ -167,8 +163,6 @@ template <typename Runner> void run_kernel(const launch & job, const Runner & ru
             return run_format<matmul_kernel>(job, runner, below<N_FORMATS>());
         case kernel::expand:
             return run_format<expand_kernel>(job, runner, below<FORMAT_W6 + 1>());
-        case kernel::halves:
-            return run_format<halves_kernel>(job, runner, below<FORMAT_W6 + 1>());
         case kernel::rows:
             return run_format<rows_kernel>(job, runner, below<N_FORMATS>());
         case kernel::attend:

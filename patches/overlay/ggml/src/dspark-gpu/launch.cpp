@@ -6,9 +6,6 @@
 #include <algorithm>
 #include <initializer_list>
 
-#include <cstdlib>
-#define KNOB(name, usual) ([] { static const uint v = getenv("K_" #name) ? atoi(getenv("K_" #name)) : usual; return v; }())
-
 namespace dspark_gpu {
 
 namespace {
@@ -22,6 +19,10 @@ constexpr int64_t PROMPT_BATCH = 64;
 constexpr size_t PADDING_LANES = 16;  // CUDA's products may read 512 weights past a matrix
 
 constexpr uint SLAB_ROWS = 256;  // keeps the start of every part of a matrix aligned
+
+// So few spans would leave most of a GPU idle, so their queries are spread over more workgroups, LEAST_COUNT to a team.
+constexpr uint FEW_SPANS   = 16;
+constexpr uint LEAST_COUNT = 2;
 
 uint groups(int64_t items, uint per_group) {
     return (items + per_group - 1) / per_group;
@@ -83,7 +84,7 @@ bool is_matrix(const ggml_tensor * weights, const limits & device) {
 
 // Calls `add(part, first_row, n_rows)` for parts of a matrix that one binding and one grid can cover.
 template <typename Add> void for_slabs(const ggml_tensor * weights, const limits & device, Add add) {
-    const int64_t most = std::min<size_t>(device.range / weights->nb[1], MAX_GROUPS * KNOB(ROWS, MATVEC_ROWS));
+    const int64_t most = std::min<size_t>(device.range / weights->nb[1], MAX_GROUPS * MATVEC_ROWS);
     const int64_t step = most / SLAB_ROWS * SLAB_ROWS;
     for (int64_t first = 0; first < weights->ne[1]; first += step) {
         const int64_t n_rows = std::min(step, weights->ne[1] - first);
@@ -108,7 +109,6 @@ bool takes_product(const ggml_tensor * node, const limits & device) {
 }
 
 size_t copy_bytes(const ggml_tensor * weights) {
-    if (KNOB(HALF, 0)) return ggml_nelements(weights) * 2;
     return (ggml_nelements(weights) / LANE_VALUES + PADDING_LANES) * Q8_0_WORDS * 2;
 }
 
@@ -116,7 +116,6 @@ plan plan_copy(const ggml_tensor * weights) {
     const int64_t n_lanes = ggml_nelements(weights) / LANE_VALUES;
 
     launch job    = launch_of(kernel::expand, groups(n_lanes + PADDING_LANES, LANE_THREADS));
-    if (KNOB(HALF, 0)) job = launch_of(kernel::halves, groups(4 * n_lanes, HALVES_THREADS));
     job.format    = format_of(weights);
     job.buffers   = { whole(weights), {} };
     job.arguments = words(n_lanes, copy_bytes(weights) / 16);
@@ -180,7 +179,7 @@ plan plan_product(const ggml_tensor * node, const ggml_tensor * next, const limi
     const kernel name         = is_small ? kernel::matvec : kernel::matmul;
     const uint   count        = is_small ? groups(n_tokens, groups(n_tokens, MAX_COUNT)) : 1;
     const uint   group_tokens = is_small ? count : MATMUL_TILE;
-    const uint   group_rows   = is_small ? KNOB(ROWS, MATVEC_ROWS) : MATMUL_TILE;
+    const uint   group_rows   = is_small ? MATVEC_ROWS : MATMUL_TILE;
 
     plan result    = plan_rounding(SOURCE_GIVEN, values, values, values);
     result.rounded = origin_of(values);
@@ -262,12 +261,12 @@ plan plan_attention(const ggml_tensor * node, const limits & device) {
     const uint         n_sharing = n_heads / k->ne[2];
     const uint         n_queries = q->ne[1] * n_sharing;
     const uint         n_spans   = groups(k->ne[1], SPAN_KEYS);
-    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * (n_spans <= KNOB(FEW_SPANS, 16) ? KNOB(SHALLOW_COUNT, 2) : KNOB(DEEP_COUNT, 8)));
+    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * (n_spans <= FEW_SPANS ? LEAST_COUNT : MAX_COUNT));
     const region       partials  = { nullptr, partial_offset(node, device) };
 
     launch attend    = launch_of(kernel::attend, q->ne[3] * n_groups, k->ne[2], n_spans);
     attend.format    = k->type == GGML_TYPE_F16 ? FORMAT_F16 : FORMAT_Q8_0;
-    attend.count     = std::max<uint>(KNOB(LEAST_COUNT, 2), groups(n_queries, n_groups * ATTEND_TEAMS));
+    attend.count     = std::max(LEAST_COUNT, groups(n_queries, n_groups * ATTEND_TEAMS));
     attend.buffers   = { whole(q), whole(k), whole(v), whole(mask), partials };
     attend.arguments = words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0],
                              q->nb[1] / 4, q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2,
@@ -304,9 +303,9 @@ bool takes(const ggml_tensor * node, const limits & device) {
         case GGML_OP_CPY:
             return takes_rows(node, device);
         case GGML_OP_RMS_NORM:
-            return KNOB(NORM, 1) && is_small_input(node->src[0], device);
+            return is_small_input(node->src[0], device);
         case GGML_OP_GLU:
-            return KNOB(GLU, 1) && takes_swiglu(node, device);
+            return takes_swiglu(node, device);
         case GGML_OP_FLASH_ATTN_EXT:
             return takes_attention(node, device);
         case GGML_OP_CUSTOM:
@@ -353,7 +352,7 @@ plan plan_for(const ggml_tensor * node, const ggml_tensor * next, const limits &
 }
 
 stock_product::stock_product(const ggml_tensor * original, void * data) : weights(*original->src[0]), node(*original) {
-    weights.type      = KNOB(HALF, 0) ? GGML_TYPE_F16 : GGML_TYPE_Q8_0;
+    weights.type      = GGML_TYPE_Q8_0;
     weights.data      = data;
     weights.view_src  = nullptr;
     weights.view_offs = 0;

@@ -9,7 +9,7 @@
 
 namespace dspark_gpu {
 
-enum class kernel : uint { quantize, matvec, matmul, expand, rows, attend, merge, candidates, pick, halves };
+enum class kernel : uint { quantize, matvec, matmul, expand, rows, attend, merge, candidates, pick };
 
 // Part of a tensor, or without one the backend's scratch memory.
 struct region {

@@ -20,8 +20,6 @@ CONSTANT uint LANE_VECTORS = 3;   // a rounded input: two of codes, and one for 
 CONSTANT uint LANE_THREADS = 64;  // in a workgroup that gives each thread one lane
 CONSTANT uint Q8_0_WORDS   = 17;  // 16-bit words in a block, which is one lane
 
-CONSTANT uint HALVES_THREADS = 256;
-
 CONSTANT uint MATVEC_ROWS  = 8;
 CONSTANT uint MATMUL_TILE  = 64;  // rows, and tokens
 CONSTANT uint MATMUL_DEPTH = 2;   // lanes of each at a time, which gives every thread one to load

@@ -39,10 +39,6 @@ FUNCTION uint our_scale(uint row_start, uint index) {
     return half_word(our_block(row_start, index) + index % 8 / 4, SCALES);
 }
 
-FUNCTION float our_zero(uint row_start, uint index) {
-    return float(half_word(our_block(row_start, index), SCALES + 2) >> index % 8 / 4 * 8 & 0xffu);
-}
-
 FUNCTION lane our_lane(uint row_start, uint index) {
     const uint block = our_block(row_start, index);
     const uint place = index % 8;
@@ -51,7 +47,7 @@ FUNCTION lane our_lane(uint row_start, uint index) {
     result.first  = four_steps(block, place, 0u);
     result.second = four_steps(block, place, 1u);
     result.scale  = low_half(our_scale(row_start, index));
-    result.offset = our_zero(row_start, index);
+    result.offset = float(half_word(block, SCALES + 2) >> place / 4 * 8 & 0xffu);
     return result;
 }
 

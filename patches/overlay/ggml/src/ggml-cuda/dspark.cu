@@ -16,10 +16,6 @@ DSPARK_DEVICE float low_half(uint32_t word) {
     return __half2float(__ushort_as_half(static_cast<unsigned short>(word)));
 }
 
-DSPARK_DEVICE uint32_t two_halves(float low, float high) {
-    return __half_as_ushort(__float2half(low)) | uint32_t(__half_as_ushort(__float2half(high))) << 16;
-}
-
 DSPARK_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
     return __umulhi(a, b);
 }

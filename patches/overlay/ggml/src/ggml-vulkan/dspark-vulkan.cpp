@@ -34,8 +34,7 @@ vk_pipeline pipeline_of(vk_device & device, const launch & job) {
     const uint32_t index    = static_cast<uint32_t>(job.name);
     vk_pipeline &  pipeline = device->dspark_pipelines[{ index, job.format, job.count }];
     if (!pipeline) {
-        shader source = SHADERS[index][device->integer_dot_product && device->integer_dot_signed];
-if (const char * f = getenv((std::string("SPV_") + source.name).c_str())) { FILE * h = fopen(f, "rb"); GGML_ASSERT(h); source.code.resize(1 << 20); source.code.resize(fread(source.code.data(), 4, 1 << 20, h)); fclose(h); } // KNOB
+        const shader & source = SHADERS[index][device->integer_dot_product && device->integer_dot_signed];
 
         vk_pipeline made         = std::make_shared<vk_pipeline_struct>();
         made->name               = source.name;
@@ -111,7 +110,6 @@ void copy_ahead(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_c
     if (!ctx->dspark_copies) {
         ctx->dspark_copies = ggml_vk_create_buffer_device(ctx->device, device.copy);
     }
-    static const size_t most = size_t(getenv("K_AHEAD") ? atoi(getenv("K_AHEAD")) : 64) << 20;
     ctx->dspark_copied.clear();
     ggml_vk_sync_buffers(ctx, subctx);
 
@@ -125,7 +123,7 @@ void copy_ahead(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_c
             continue;
         }
         dspark_gpu::plan plan = dspark_gpu::plan_for(node, nullptr, device);
-        if (index > first && offset + plan.scratch_bytes > most) {
+        if (offset + plan.scratch_bytes > device.copy) {
             break;
         }
         plan.first.buffers.back().offset = ctx->dspark_copied[node->src[0]] = offset;
