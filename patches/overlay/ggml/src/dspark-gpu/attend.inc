@@ -62,8 +62,13 @@ FUNCTION uint own_query(uint row) {
     return thread / TEAM * COUNT + row;
 }
 
+// With the row added last, all rows share the register for their address. RDNA 3 spills otherwise.
+FUNCTION uint factor_at(uint row, uint term) {
+    return (FACTORS + own_query(0u) * STRIDE + term) + row * STRIDE;
+}
+
 FUNCTION uint own_factor(uint row) {
-    return FACTORS + own_query(row) * STRIDE + thread % TEAM;
+    return factor_at(row, thread % TEAM);
 }
 
 FUNCTION uint result_start(uint query) {
@@ -142,7 +147,7 @@ FUNCTION void add_slice(INOUT float sums[COUNT][OWN], bool is_value) {
             cells[i]      = LOAD_FOUR(at);
         }
         UNROLL for (uint row = 0; row < COUNT; ++row) {
-            const vec4 factors = LOAD_FOUR(FACTORS + own_query(row) * STRIDE + four * 4);
+            const vec4 factors = LOAD_FOUR(factor_at(row, four * 4));
             UNROLL for (uint term = 0; term < 4; ++term) {
                 UNROLL for (uint i = 0; i < OWN; ++i) {
                     PRECISE float sum = fma(is_value ? cells[term][i] : cells[i][term], factors[term], sums[row][i]);
