@@ -62,7 +62,7 @@ def our_shaders(ggml: Path) -> Iterator[Shader]:
     yield Shader(OURS, matvec, (W4, 8), 8)
     yield Shader("matvec W6, 8 tokens", matvec, (W6, 8), 8)
     for name, cache in (("F16", F16), ("Q8_0", Q8_0)):
-        for count in (2, 8):
+        for count in (1, 8):
             yield Shader(f"attend {name}, {8 * count} queries", attend, (cache, count))
     for index, source in enumerate(("given", "a norm", "a weighted norm", "a SwiGLU")):  # as in shapes.inc
         yield Shader(f"quantize {source}", code("quantize"), (index,))

@@ -269,9 +269,9 @@ def test_attention_gives_each_token_the_bits_that_it_gets_alone(device, cache):
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 @pytest.mark.parametrize("n_tokens", [1, 8])
-def test_one_workgroup_reads_a_span_of_a_long_context_for_every_token(device, n_tokens):
-    device.run(ggml_graphs.attend, *attention_case("f16", 1, n_tokens, 16, 2, 128, 4096, 300))
-    assert dict(device.run(ggml_graphs.steps))["attend"] == 2 * 4096 // 128
+def test_one_workgroup_reads_a_span_for_every_token(device, n_tokens):
+    device.run(ggml_graphs.attend, *attention_case("f16", 1, n_tokens, 16, 2, 128, 384, 300))
+    assert dict(device.run(ggml_graphs.steps))["attend"] == 2 * 384 // 128
 
 
 def exponential_noise(key, n_vocab):

@@ -20,10 +20,6 @@ constexpr size_t PADDING_LANES = 16;  // CUDA's products may read 512 weights pa
 
 constexpr uint SLAB_ROWS = 256;  // keeps the start of every part of a matrix aligned
 
-// So few spans would leave most of a GPU idle, so their queries are spread over more workgroups, LEAST_COUNT to a team.
-constexpr uint FEW_SPANS   = 16;
-constexpr uint LEAST_COUNT = 2;
-
 uint groups(int64_t items, uint per_group) {
     return (items + per_group - 1) / per_group;
 }
@@ -261,12 +257,12 @@ plan plan_attention(const ggml_tensor * node, const limits & device) {
     const uint         n_sharing = n_heads / k->ne[2];
     const uint         n_queries = q->ne[1] * n_sharing;
     const uint         n_spans   = groups(k->ne[1], SPAN_KEYS);
-    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * (n_spans <= FEW_SPANS ? LEAST_COUNT : MAX_COUNT));
+    const uint         n_groups  = groups(n_queries, ATTEND_TEAMS * MAX_COUNT);
     const region       partials  = { nullptr, partial_offset(node, device) };
 
     launch attend    = launch_of(kernel::attend, q->ne[3] * n_groups, k->ne[2], n_spans);
     attend.format    = k->type == GGML_TYPE_F16 ? FORMAT_F16 : FORMAT_Q8_0;
-    attend.count     = std::max(LEAST_COUNT, groups(n_queries, n_groups * ATTEND_TEAMS));
+    attend.count     = groups(n_queries, n_groups * ATTEND_TEAMS);
     attend.buffers   = { whole(q), whole(k), whole(v), whole(mask), partials };
     attend.arguments = words(k->ne[0], n_heads, n_spans, k->ne[1], q->ne[1], /*the scale's bits*/ node->op_params[0],
                              q->nb[1] / 4, q->nb[2] / 4, q->nb[3] / 4, k->nb[1] / 2, k->nb[2] / 2, k->nb[3] / 2,
