@@ -14,7 +14,7 @@ from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.server.command import KvType
 
-ALIASES = {"run": "chat", "pull": "fetch"}
+ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
 
 

@@ -20,6 +20,7 @@ from dspark.runtime.server.process import LOOPBACK
 from dspark.runtime.text import read_text
 
 TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+MCP_SERVERS = "mcpServers"
 Place = tuple[str, ...]
 """The tables around a key, then the key."""
 
@@ -77,6 +78,7 @@ RUN_SETTINGS = {
 COMMAND_SETTINGS = {
     "chat": {
         "system": Setting(str),
+        "schema": Setting(Path),
         "think": Setting(bool, False),
         "max_tokens": Setting(int, None, 1, 2**30),
         "temperature": Setting(float, None, 0),
@@ -116,18 +118,35 @@ def config_path() -> Path:
     return platformdirs.user_config_path("dspark", appauthor=False) / "config.toml"
 
 
+def _settings_file() -> "_File":
+    path = config_path()
+    return _File(path, read_text(path) if path.exists() or os.environ.get("DSPARK_CONFIG") else "")
+
+
+def mcp_server_tables() -> dict[str, Any]:
+    """The file's mcpServers table, as it is written."""
+    file = _settings_file()
+    if not isinstance(servers := file.parse().get(MCP_SERVERS, {}), dict):
+        raise file.mistake(
+            (MCP_SERVERS,), f"{MCP_SERVERS} is not a table.", f"Describe each server under [{MCP_SERVERS}.NAME]."
+        )
+    return servers
+
+
 def read_tables() -> dict[str, Layer]:
     """The file's top level under "", and each model's table under its name in lower case."""
-    path = config_path()
-    file = _File(path, read_text(path) if path.exists() or os.environ.get("DSPARK_CONFIG") else "")
+    file = _settings_file()
+    path = file.path
     tables: dict[str, Layer] = {}
     for place, value in _leaves(file.parse()):
+        if place[0] == MCP_SERVERS:
+            continue
         table, name = file.name_of(place)
         try:
             value = SETTINGS[name].parse(value, place[-1])
         except DsparkError as error:
             raise file.mistake(place, error.cause, error.remedy) from None
-        if name == "api_key_file" or (name in ("model", "draft") and re.match(r"\.\.?[/\\]", value)):
+        if SETTINGS[name].kind is Path or (name in ("model", "draft") and re.match(r"\.\.?[/\\]", value)):
             value = os.path.normpath(path.parent / os.path.expanduser(value))
         layer = tables.setdefault(table, {})
         if name in layer:

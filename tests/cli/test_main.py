@@ -10,7 +10,7 @@ from harness import DSPARK, dspark
 def test_short_help_and_aliases():
     commands = dspark("-h").stdout.partition("Commands:")[2]
     assert "The same as chat" in commands and "..." not in commands
-    for alias, command in (("run", "chat"), ("pull", "fetch")):
+    for alias, command in (("run", "chat"), ("pull", "fetch"), ("ls", "list")):
         assert dspark(alias, "-h").stdout.splitlines()[1:] == dspark(command, "--help").stdout.splitlines()[1:]
 
 

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT, dspark, refusal
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import RUN_SETTINGS, SETTINGS, load_settings
+from dspark.runtime.launch.config import RUN_SETTINGS, SETTINGS, load_settings, mcp_server_tables
 from dspark.runtime.launch.settings import RunSettings, run_settings
 
 SAMPLE = ROOT / "tests/formats/config-v1.toml"
@@ -126,3 +126,16 @@ def test_each_of_several_models_keeps_its_own_table(engine, small, config, home)
     _, first, second = next(home.glob("presets/*.ini")).read_text(encoding="utf-8").split("[")
     assert 'ctx-size = "8192"' in first and "model-draft" not in first
     assert 'ctx-size = "777"' in second and "model-draft" in second
+
+
+def test_a_schema_is_relative_to_the_file(config):
+    config.write_text("schema = 'schemas/a.json'")
+    assert load_settings() == {"schema": str(config.parent / "schemas/a.json")}
+
+
+def test_mcp_servers_are_kept_apart_from_the_settings(config):
+    config.write_text("ctx = 99")
+    assert mcp_server_tables() == {}
+    config.write_text("ctx = 99\n[mcpServers.Notes]\ncommand = 'notes'\nenv = {ctx = '1'}")
+    assert mcp_server_tables() == {"Notes": {"command": "notes", "env": {"ctx": "1"}}}
+    assert load_settings() == {"ctx": 99}
