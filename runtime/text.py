@@ -13,7 +13,8 @@ def decode_text(data: bytes, errors: str = "strict") -> str:
 
 def read_text(path: Path, limit: int = -1) -> str:
     """Up to `limit` characters, with every kind of line end as a newline. A pipe will do."""
-    not_text = DsparkError(f"{path} is not text in UTF-8 or UTF-16.", "Save it as UTF-8.")
+    remedy = 'In Excel, save it as "CSV UTF-8".' if path.suffix.lower() == ".csv" else "Save it as UTF-8."
+    not_text = DsparkError(f"{path} is not text in UTF-8 or UTF-16.", remedy)
     with path.open("rb") as file:
         try:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)[:4])).read(limit)
