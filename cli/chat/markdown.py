@@ -6,7 +6,6 @@ rich's own Markdown class needs the whole text, and drops what it takes for HTML
 import re
 from contextlib import suppress
 
-from markdown_it import MarkdownIt
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.token import Comment, String, is_token_subtype
@@ -17,17 +16,18 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-MARGIN = re.compile(r"(?P<quotes>(?: *> ?(?![>=]{2}))*)(?P<indent> *)(?P<marker>(?:[-*+]|\d{1,9}[.)]) +)?")
-FENCE = re.compile(r"(`{3,}(?!.*`)|~{3,}(?!.*~)) *([\w+#-]*)")
+from dspark.cli.chat.inline import styled
+
+MARGIN = re.compile(r"(?P<quotes>(?: *>(?: |$))*)(?P<indent> *)(?P<marker>(?:[-*+]|\d{1,9}[.)]) +)?")
+WORD = re.compile(r"[^\W\d_]{3}|[^\W\d\0-\u2e7f]")
+"""Three letters, or one character of Chinese, Japanese or Korean."""
+FENCE = re.compile(r"(`{3,}(?!.*`)|~{3,}(?= *[\w+#-]* *$)) *([\w+#-]*)")
 HEADING = re.compile(r"(#{1,6}) +(.*)")
 RULE = re.compile(r" *([-*_])(?: *\1){2,} *")
 TABLE_ROW = re.compile(r" *\|")
 ALIGNMENT = re.compile(r"(:?)-+(:?)")
 JUSTIFY: dict[tuple[str, ...], JustifyMethod] = {(":", ":"): "center", ("", ":"): "right"}
 
-# Without the escape rule, LaTeX and Windows paths keep their backslashes.
-INLINE = MarkdownIt("zero").enable(["backticks", "emphasis", "strikethrough", "link"])
-STYLES = {"strong": "bold", "em": "italic", "s": "strike", "a": "underline"}
 CODE_THEME = Syntax.get_theme("ansi_dark")  # the terminal's own palette, which suits its background
 CODE_CONTEXT_LINES = 100
 NARROWEST_COLUMN = 8
@@ -146,11 +146,14 @@ class MarkdownLayout(PlainLayout):
         if len(margin["indent"]) >= 4 and not marker and not self.in_list:
             return self._wrapped(Text(line))  # code without a fence
 
-        text = _inline(heading[2] if (heading := HEADING.fullmatch(content)) else content)
+        text = styled(heading[2] if (heading := HEADING.fullmatch(content)) else content)
         if heading:
             text.stylize("bold underline" if len(heading[1]) <= 2 else "bold")
         left = "│ " * margin["quotes"].count(">") + margin["indent"]
-        return self._wrapped(text, left + re.sub(r"[-*+]", "•", marker), left + " " * len(marker))
+        bullet = re.sub(r"[-*]", "•", marker)  # "+" is far more often a sum's or a diff's than a bullet
+        if _is_formula(content):  # so what begins the line may be an operator
+            left, bullet = margin["quotes"] + margin["indent"], marker
+        return self._wrapped(text, left + bullet, left + " " * len(marker))
 
     def _table(self, lines: list[str]) -> list[Text]:
         """A ragged table, or one that cannot fit, is shown as it was written."""
@@ -158,15 +161,21 @@ class MarkdownLayout(PlainLayout):
         alignments = [found for cell in cells[0] if (found := ALIGNMENT.fullmatch(cell))] if cells else []
         is_ragged = {len(alignments), *map(len, cells)} != {len(header)}
         if is_ragged or len(header) * NARROWEST_COLUMN > self.width:
-            return [row for line in lines for row in self._wrapped(_inline(line))]
+            return [row for line in lines for row in self._wrapped(styled(line))]
 
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         for title, alignment in zip(header, alignments, strict=True):
-            table.add_column(_inline(title), justify=JUSTIFY.get(alignment.groups(), "left"), overflow="fold")
+            table.add_column(styled(title), justify=JUSTIFY.get(alignment.groups(), "left"), overflow="fold")
         for row in cells[1:]:
-            table.add_row(*map(_inline, row))
+            table.add_row(*map(styled, row))
         rendered = self.console.render_lines(table, self.console.options.update_width(self.width), pad=False)
         return [Text.assemble(*((part.text, part.style or "") for part in row)) for row in rendered]
+
+
+def _is_formula(text: str) -> bool:
+    if WORD.search(text):
+        return bool(re.match(r"\(?[\d.]+\w?([*/^+=]| [*/^+=] )", text))
+    return bool(re.search(r"\d| [-+*/=<>] ", text))
 
 
 def _margin(line: str) -> re.Match[str]:
@@ -178,20 +187,3 @@ def _margin(line: str) -> re.Match[str]:
 def _cells(line: str) -> list[str]:
     inner = line.strip().removeprefix("|").removesuffix("|")
     return [cell.strip().replace(r"\|", "|") for cell in re.split(r"(?<!\\)\|", inner)]
-
-
-def _inline(source: str) -> Text:
-    """A link's address is written out, so that a model cannot hide where it leads."""
-    text = Text()
-    opened: list[tuple[int, str]] = []
-    for token in INLINE.parseInline(source)[0].children or []:
-        if token.nesting > 0:
-            opened.append((len(text), str(token.attrs.get("href", ""))))
-        elif token.nesting < 0:
-            start, address = opened.pop()
-            text.stylize(STYLES[token.tag], start)
-            if address and address != text.plain[start:]:
-                text.append(f" ({address})", "dim")
-        else:
-            text.append(token.content, "cyan" if token.type == "code_inline" else None)
-    return text

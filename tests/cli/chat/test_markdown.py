@@ -62,6 +62,46 @@ def test_layout(source, expected):
     assert [row.plain.rstrip() for row in rows(source)] == expected
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("2*3*4 = 24", "a*b + c*d", "x**2 + y**2", "(a+b)*(c+d)*(e+f)", "2 *3 = 6* 1", "x*-1*y", "长*宽*高", "π*r*r"),
+        *("f(*args, **kwargs)", "COUNT(*) and MAX(*)", "*.txt or *.*", "**/*.py and src/**", "/* a */ b /* c */"),
+        *("__init__ and _x_", "x_{i} + y_{j}", r"\*a\* \_b\_ a\\b", "$x^*$ and $y^*$", "~5 to ~7", "1~~2~~3", "~~~^^^"),
+        *("a[i](x)", "[1, 2](3/4)", "a<b>c &lt; d", ">= 5", "> 5", ">> 2", "+ 30", "+ added", "- 2x = 4", "* 12"),
+        "- 2*sqrt(x)",
+    ],
+)
+def test_every_character_of_what_only_looks_like_markdown_is_shown(line):
+    assert [row.plain for row in rows(line, 80)] == [line]
+
+
+@pytest.mark.parametrize(
+    ("source", "shown", "marked"),
+    [
+        ("So **2*3*4 = 24**.", "So 2*3*4 = 24.", "2*3*4 = 24"),
+        ("**x**2** (*yes*)", "x**2 (yes)", "x**2yes"),
+        ("***both***, ~~gone~~ **Note:** **-5%**", "both, gone Note: -5%", "bothgoneNote:-5%"),
+        ("这是**重点：**内容", "这是重点：内容", "重点："),
+        ("- 3 **red** apples", "• 3 red apples", "red"),
+    ],
+)
+def test_emphasis_around_a_phrase_is_drawn(source, shown, marked):
+    (row,) = rows(source, 80)
+    assert row.plain == shown
+    assert "".join(char for at, char in enumerate(shown) if row.get_style_at_offset(Console(), at)) == marked
+
+
+OPERANDS = st.sampled_from(["2", "0.5", "x", "n_1", "(a)", "(b-1)", "f[i]", "π"])
+OPERATORS = st.sampled_from(["*", "**", " * ", " ** ", "_", "__", "~", "~~", "\\", "<", ">", " + ", "^", "*-", ""])
+
+
+@given(st.lists(st.lists(st.tuples(OPERATORS, OPERANDS).map("".join), max_size=12).map("".join), min_size=20))
+def test_any_arithmetic_is_shown_as_written(formulas):
+    for formula in formulas:
+        assert [row.plain for row in rows(f"So 1{formula} here.", 200)] == [f"So 1{formula} here."]
+
+
 @pytest.mark.parametrize(("language", "opening", "closing"), [("python", 'x = """a', '"""'), ("js", "/* a", "*/")])
 def test_colours_carry_over_the_lines_of_a_string_or_comment(language, opening, closing):
     _, before, first, inside, _, after = rows(f"```{language}\nif x\n{opening}\nif x\n{closing}\nif x")
