@@ -55,7 +55,8 @@ def whole_file(path: Path) -> Iterator[Path]:
     # Only a killed process leaves its partial file behind.
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         with suppress(OSError):
-            if time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
+            process = leftover.stem.removeprefix(f".{path.name}.")
+            if process.isdecimal() and time.time() - leftover.stat().st_mtime > ABANDONED_SECONDS:
                 leftover.unlink()
 
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")

@@ -23,11 +23,13 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos = {}
         self.faults = []
-        """What happens to the next downloads of weights: "cut", "unmarked cut", "stall", "whole" or a status."""
+        """What happens to the next downloads of weights: "cut", "unmarked cut", "stall", "whole" or a refusal."""
         self.listing_faults = []
+        """Refusals: each a status, or a status and its headers."""
         self.is_silent = False
         self.corrupt = set()
         self.downloads = []
+        """Each file and its first byte. A request for only the start of a file does not count."""
         self.requests = []
         self.released = threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -57,6 +59,10 @@ class Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 self.wfile.write(body)
 
+    def refuse(self, fault):
+        status, headers = fault if isinstance(fault, tuple) else (fault, {})
+        self.reply(status, headers=headers)
+
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         if path.startswith("/api/") and not path.startswith("/api/models/"):
@@ -72,7 +78,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(403)
         folder = hub.repos[repo]
         if listing and hub.listing_faults:
-            return self.reply(hub.listing_faults.pop(0))
+            return self.refuse(hub.listing_faults.pop(0))
         if listing:
             files = [{"rfilename": file.relative_to(folder).as_posix()} for file in folder.rglob("*.*")]
             return self.reply(200, json.dumps({"id": repo, "sha": REVISION, "siblings": files}).encode())
@@ -84,11 +90,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "HEAD":
             return self.reply(200, data, headers)
 
+        if peek := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self.reply(206, data[: int(peek[1]) + 1], headers)
         start = int(re.match(r"bytes=(\d+)", self.headers.get("Range", "bytes=0"))[1])
         hub.downloads.append((name, start))
         fault = hub.faults.pop(0) if is_large and hub.faults else None
-        if isinstance(fault, int):
-            return self.reply(fault)
+        if isinstance(fault, int | tuple):
+            return self.refuse(fault)
         if name in hub.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
         status, body = 200, data

@@ -19,7 +19,7 @@ from dspark.runtime.models.store import convert_to, stored_draft, stored_gguf
 
 def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
     """Download and verify a model, its draft and the engine's source, for use offline. Prints the models' paths."""
-    found = find_model(model)
+    found = find_model(model, reporter=REPORTER)
     for source in (found.source, found.draft):
         if source and not isinstance(source, DemoDraft):
             with source.opened(REPORTER) as path:
@@ -51,13 +51,13 @@ def convert(
 
     file_type, head = file_type and file_type.lower(), head and head.lower()
     check_types(file_type, head)
-    found = find_model(model, unquantized=file_type not in (None, "w4", "portable"))
+    found = find_model(model, unquantized=file_type not in (None, "w4", "portable"), reporter=REPORTER)
     if found.source.is_gguf:
         raise DsparkError(
-            f"{model} is a file, and convert takes a checkpoint folder.",
+            f"{model} is a GGUF model, and convert takes a checkpoint folder.",
             f"A GGUF file runs as it is: dspark chat {model}",
         )
-    its_target = find_model(target).source if target else found.target
+    its_target = find_model(target, reporter=REPORTER).source if target else found.target
 
     if output:
         check_output(output)

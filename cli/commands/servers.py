@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dspark.cli.json_output import JsonOption, print_json
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
@@ -14,22 +15,25 @@ from dspark.runtime.server.registry import Registration, running_servers
 NONE_RUNNING = "No server is running."
 
 
-def ps() -> None:
+def ps(as_json: JsonOption = False) -> None:
     """List the models that dspark serve has running."""
-    rows = [
-        [
-            model.name,
-            each.server().url,
-            model.backend,
-            str(model.context),
-            model.kv_type,
-            str(each.pid),
-            str(each.log or "-"),
-        ]
+    running = [
+        {
+            "model": model.name,
+            "url": each.server().url,
+            "backend": model.backend,
+            "context": model.context,
+            "kv_type": model.kv_type,
+            "pid": each.pid,
+            "log": each.log,
+        }
         for each in running_servers()
         for model in each.models
     ]
-    if rows:
+    if as_json:
+        print_json(running)
+    elif running:
+        rows = [[str(value or "-") for value in facts.values()] for facts in running]
         print(printable(table([["MODEL", "URL", "BACKEND", "CONTEXT", "KV", "PID", "LOG"], *rows])))
     else:
         REPORTER.note(f"{NONE_RUNNING} To start one in the background: dspark serve --detach")

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from dspark.cli.json_output import JsonOption, print_json
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
@@ -21,6 +23,7 @@ def list_models(
     available: Annotated[
         bool, typer.Option("--available", help="Show the pinned models instead, with their sizes and licences.")
     ] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Show the stored models and downloaded checkpoints, with their sizes."""
     lock = load_lockfile()
@@ -30,15 +33,30 @@ def list_models(
     shown += [download for download in downloads if download.path.resolve() not in linked]
     names = {item.path: catalog.typed_names(lock, item, shown) for item in shown}
     if available:
-        _list_available(lock, {name for item in shown if item.kind != UNFINISHED for name in names[item.path]})
+        _list_available(lock, {name for item in shown if item.kind != UNFINISHED for name in names[item.path]}, as_json)
         return
 
     drafts = {pair.draft for pair in lock.pairs.values() if not pair.ordinary_draft}
+    shown.sort(key=lambda item: (names[item.path][0].lower(), item.name in drafts))
+    if as_json:
+        print_json(
+            [
+                {
+                    "models": names[item.path],
+                    "part": item.name,
+                    "type": item.kind,
+                    "bytes": _whole_size(item),
+                    "path": item.path,
+                }
+                for item in shown
+            ]
+        )
+        return
+
     rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART", "PATH")]
-    for item in sorted(shown, key=lambda item: (names[item.path][0].lower(), item.name in drafts)):
-        size = item.size or inventory.size_of(item.path.resolve())
+    for item in shown:
         part = "-" if names[item.path] == [item.name] else item.name
-        rows.append((",".join(names[item.path]), item.kind, human_size(size), part, _short(item.path)))
+        rows.append((",".join(names[item.path]), item.kind, human_size(_whole_size(item)), part, _short(item.path)))
     if shown:
         print(_table(rows), flush=True)
     else:
@@ -54,7 +72,17 @@ def list_models(
         REPORTER.note(f"\nIn all: {', '.join(totals)}.")
 
 
-def _list_available(lock: Lockfile, present: set[str]) -> None:
+def _whole_size(item: Stored) -> int:
+    """With what a link leads to, and with the files of a checkpoint that another program downloaded."""
+    files = item.path.rglob("*") if item.kind == CHECKPOINT else [item.path]
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def _list_available(lock: Lockfile, present: set[str], as_json: bool) -> None:
+    if as_json:
+        print_json([asdict(offer) | {"is_stored": offer.name in present} for offer in catalog.offers(lock)])
+        return
+
     rows: list[tuple[str, ...]] = [("MODEL", "DOWNLOAD", "DRAFT", "STORED", "LICENCE")]
     for offer in catalog.offers(lock):
         marks = ["yes" if is_so else "-" for is_so in (offer.has_draft, offer.name in present)]
@@ -79,7 +107,7 @@ def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it 
     groups = {
         "Old builds": old_builds(lock),
         "Downloaded checkpoints, needed only to convert": [item for item in downloads if item.kind == CHECKPOINT],
-        "Unfinished files": [item for item in downloads if item.kind == UNFINISHED] + inventory.abandoned_work(),
+        "Unfinished files": [item for item in downloads if item.kind == UNFINISHED] + inventory.abandoned_work(lock),
         "Saved prompt state": inventory.prompt_states(),
     }
     converted = {model.repo for model in inventory.stored_models(lock) if model.kind != READY_FILE}

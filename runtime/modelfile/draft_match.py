@@ -9,6 +9,8 @@ from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.modelfile.kinds import require_runnable
+from dspark.runtime.modelfile.parts import parts_of
 
 DRAFT_ARCHITECTURE = "dflash"
 MAX_PADDING = 128
@@ -92,6 +94,8 @@ def spec_type(draft: Path) -> str:
 
 
 def require_target(path: Path, header: Header) -> None:
+    parts_of(path)  # a later part has none of the model's fields
+    require_runnable(str(path), header)
     if is_dspark_draft(header):
         raise DsparkError(
             f"{path} is a draft, which cannot answer alone.",
@@ -101,6 +105,8 @@ def require_target(path: Path, header: Header) -> None:
 
 def check_files_match(draft: Path, header: Header, target: Path, target_header: Header) -> None:
     """The headers may be brief."""
+    parts_of(draft)
+    require_runnable(str(draft), header)
     if is_dspark_draft(header):
         taps = [layer - 1 for layer in header.model_field("target_layers") or []]
         check_draft_matches(draft.name, traits_of(header), taps, target.name, traits_of(target_header))

@@ -5,7 +5,9 @@ gguf's own reader rejects our tensor types, takes seconds over a vocabulary, and
 
 import functools
 import mmap
+import re
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,18 @@ W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_PARSE_ERRORS = (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError, RecursionError)
+_OTHER_FORMATS = {
+    rb"\Z": ("is empty", "Download or convert it again."),
+    rb"version https://git-lfs": ("is a Git LFS pointer", "Run `git lfs pull` in its folder, or download it again."),
+    rb"(?i)\s*<(!doctype|html)": ("is a web page", "Download the file itself, and not the page that shows it."),
+    rb"lmgg|fmgg|tjgg": ("has llama.cpp's old GGML format", "Download a GGUF file of the model."),
+    rb"PK\x03\x04|\x1f\x8b": (
+        "is an archive, or PyTorch's weights",
+        "Unpack an archive first. A checkpoint is passed as its folder, and needs safetensors weights.",
+    ),
+}
+"""By their first bytes: what people are left with in place of a GGUF file."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +56,7 @@ class Header:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data = data
         self.at = 4
 
@@ -91,12 +105,12 @@ def _brief_header(path: Path, *version: int) -> Header:
 
 def _read_header(path: Path, brief: bool) -> Header:
     if not is_gguf(path):
-        raise DsparkError(f"{path} is not a GGUF file.", "Pass a GGUF file, or the folder of a checkpoint.")
+        raise _not_gguf(path)
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             header = _parse(_Cursor(data), brief)
-    except (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError, RecursionError) as error:
-        raise DsparkError(f"{path} is cut short or damaged.", "Download or convert it again.") from error
+    except _PARSE_ERRORS as error:
+        raise damaged(path) from error
 
     version = header.fields.get("dspark.format_version", 0)
     if version > SKETCH_FORMAT_VERSION:
@@ -105,6 +119,30 @@ def _read_header(path: Path, brief: bool) -> Header:
             "Upgrade dspark.",
         )
     return header
+
+
+def damaged(path: Path) -> DsparkError:
+    return DsparkError(f"{path} is cut short or damaged.", "Download or convert it again.")
+
+
+def _not_gguf(path: Path) -> DsparkError:
+    with path.open("rb") as file:
+        start = file.read(64)
+    for pattern, (what, remedy) in _OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            return DsparkError(f"{path} is not a GGUF file: it {what}.", remedy)
+    return DsparkError(f"{path} is not a GGUF file.", "Pass a GGUF file, or the folder of a checkpoint.")
+
+
+def parse_start(data: bytes) -> Header:
+    """The fields that lie whole within a file's first bytes."""
+    cursor, fields = _Cursor(data), {}
+    with suppress(*_PARSE_ERRORS):
+        cursor.numbers("I")
+        for _ in range(cursor.numbers("Q", 2)[1] if data.startswith(b"GGUF") else 0):
+            key = cursor.string()
+            fields[key] = cursor.value(cursor.numbers("I")[0])
+    return Header(fields, {})
 
 
 def read_stored_fields(path: Path) -> dict[str, bytes]:

@@ -26,6 +26,10 @@ def checksum_path(file: Path) -> Path:
     return paths.home() / "checksums" / f"{file.stem}.json"
 
 
+def is_recorded(file: Path) -> bool:
+    return read_record(checksum_path(file), Checksum, RECORD_VERSION) is not None
+
+
 def record_checksum(file: Path) -> None:
     _write(file, _measure(file))
 

@@ -117,7 +117,10 @@ def old_builds(lock: Lockfile) -> list[Stored]:
     return [
         item
         for item in inventory.engines() + inventory.engine_sources(lock)
-        if not any(
-            path.resolve().is_relative_to(part.resolve()) for path in current for part in (item.path, *item.parts)
-        )
+        if not any(path.resolve().is_relative_to(place.resolve()) for path in current for place in _places(item))
     ]
+
+
+def _places(item: Stored) -> list[Path]:
+    """An engine and its work folder go by one name."""
+    return [item.path, item.path.with_name(f"{item.path.name}.work")]

@@ -11,6 +11,7 @@ from dspark.convert.encodings import BF16
 
 def unpack_draft(packed: Path, folder: Path) -> None:
     """Writes it to `folder` as a checkpoint in the vendor's layout, rounded to BF16 like the vendor's."""
+    shutil.copyfile(packed / "config.json", folder / "config.json")  # first, as `clean` knows the folder by it
     with np.load(packed / "weights.npz") as archive:
         arrays = dict(archive)
     weights = {
@@ -19,4 +20,3 @@ def unpack_draft(packed: Path, folder: Path) -> None:
         if ":" not in name
     }
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
-    shutil.copyfile(packed / "config.json", folder / "config.json")

@@ -25,7 +25,7 @@ _hashes: dict[tuple[object, ...], str] = {}
 
 def fetch(pinned: PinnedCheckpoint, reporter: Reporter = SILENT) -> Path:
     """Returns the folder that holds every pinned file, verified. Needs the network only for what is missing."""
-    pinned = with_hashes(pinned)
+    pinned = with_hashes(pinned, reporter)
     download = _download_of(pinned)
     if not _unverified(pinned, download.folder, reporter):
         return download.folder

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from urllib.parse import unquote
 
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.modelfile.parts import SPLIT_PART
 
 HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://"
 PLACE = re.compile(
@@ -15,7 +16,6 @@ PLACE = re.compile(
     re.ASCII,
 )
 USUAL_TYPE = "Q4_K_M"
-SPLIT_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Finds what we have stored. DSPARK_HOME may be any folder, so a file counts as ours only by its name and contents."""
+"""Finds what we have stored, and frees it. Nothing is listed without evidence that dspark made it."""
 
 import os
 import re
@@ -14,23 +14,17 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import ABANDONED_SECONDS
 from dspark.runtime.lockfile import Lockfile
 from dspark.runtime.modelfile.header import read_header
-from dspark.runtime.models.checksums import checksum_path, has_full_length
+from dspark.runtime.models import ownership
+from dspark.runtime.models.checksums import checksum_path, has_full_length, is_recorded
 from dspark.runtime.models.download_records import Download, recorded_downloads
 from dspark.runtime.models.in_use import files_in_use
 
 MODEL_FILE = re.compile(r"(.+)-[0-9a-f]{12}\.gguf")
-PARTIAL_MODEL_FILE = re.compile(rf"\.{MODEL_FILE.pattern}\.\d+\.partial")
-SCRATCH_FOLDER = re.compile(r"tmp[a-z0-9_]{8}")
-SCRATCH_FILE = re.compile(
-    r"config\.json|model\.safetensors|\.?readable\.gguf.*|\.tmp\w+|requirement\.txt|llama.*\.tar\.gz"
-)
-"""What we write into temporary folders: the unpacked demo draft, a baseline's input, and llama.cpp's source."""
+PARTIAL_MODEL_FILE = re.compile(rf"\.(.+)-{ownership.KEY}\.gguf\.\d+\.partial")
 CACHED_REPOSITORY = re.compile(r"models--(.+?)--(.+)")
-ENGINE_FILE = re.compile(r"((?:(?:dspark|stock)-[a-z]+|ui)-[0-9a-f]{12})(\.work|\.log)?")
-ZIG_FOLDER = re.compile(r"zig(-[\d.]+|\.partial)")
-PROMPT_FILE = re.compile(r"[0-9a-f]{12}")
 ORIGIN = re.compile(r"([^/]+/[^/]+)@\w+")
 CHECKPOINT, READY_FILE, UNFINISHED, UNREADABLE = "checkpoint", "gguf", "unfinished", "unreadable"
+ENGINE = "engine"
 
 
 @dataclass(frozen=True)
@@ -68,8 +62,11 @@ def stored_models(lock: Lockfile) -> list[Stored]:
 
 
 def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
-    """`label` is NAME or NAME-TYPE."""
+    """`label` is NAME or NAME-TYPE. A checksum's record shows that the file is the store's."""
+    has_record = is_recorded(file)
     if file.is_symlink():
+        if not has_record:
+            return None
         if pinned := lock.checkpoints.get(label):
             return Stored(label, READY_FILE, file, (file,), pinned.repo)
         found = next(filter(None, map(CACHED_REPOSITORY.fullmatch, file.readlink().parts)), None)
@@ -81,17 +78,16 @@ def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
             fields = read_header(file).fields
     except (OSError, DsparkError):
         name = next((name for name in (label, label.rpartition("-")[0]) if name in lock.checkpoints), label)
-        return Stored(name, UNREADABLE, file, (file,)) if file.is_file() else None
-    if "dspark.source" not in fields:
+        return Stored(name, UNREADABLE, file, (file,)) if has_record and file.is_file() else None
+    if "dspark.source" not in fields or not (has_record or ownership.was_made_without_record(file)):
         return None
 
     source, kind = str(fields["dspark.source"]), str(fields.get("dspark.type", READY_FILE))
     shown = kind if has_full_length(file) else UNREADABLE
-    if not (origin := ORIGIN.fullmatch(source)):
-        return Stored(source, shown, file, (file,))
-    names = [name for name, pinned in lock.checkpoints.items() if pinned.repo == origin[1]]
-    name = next((name for name in names if label in (name, f"{name}-{kind}")), names[0] if names else origin[1])
-    return Stored(name, shown, file, (file,), origin[1])
+    repo = origin[1] if (origin := ORIGIN.fullmatch(source)) else None
+    names = [name for name, pinned in lock.checkpoints.items() if pinned.repo == repo]
+    name = next((name for name in names if label in (name, f"{name}-{kind}")), names[0] if names else repo or source)
+    return Stored(name, shown, file, (file,), repo)
 
 
 def downloads(lock: Lockfile) -> list[Stored]:
@@ -115,22 +111,18 @@ def downloads(lock: Lockfile) -> list[Stored]:
     return found
 
 
-def abandoned_work() -> list[Stored]:
+def abandoned_work(lock: Lockfile) -> list[Stored]:
     """Partial files and temporary folders, which only a killed process leaves behind."""
     home = paths.home()
     names = {path: found[1] for path in home.glob("models/.*") if (found := PARTIAL_MODEL_FILE.fullmatch(path.name))}
-    names |= {path: path.name for path in (*home.glob("models/tmp*"), *home.glob("sources/tmp*")) if _is_scratch(path)}
+    temporary = (*home.glob("models/tmp*"), *home.glob("sources/tmp*"))
+    names |= {path: path.name for path in temporary if ownership.is_scratch(path, lock.engine.package)}
     locks = (*home.glob("locks/*.lock"), *home.glob("sources/download.lock"))
     return [
         Stored(name, UNFINISHED, path, (path,), locks=locks)
         for path, name in sorted(names.items())
-        if time.time() - path.stat().st_mtime > ABANDONED_SECONDS
+        if time.time() - path.lstat().st_mtime > ABANDONED_SECONDS
     ]
-
-
-def _is_scratch(path: Path) -> bool:
-    is_named_so = SCRATCH_FOLDER.fullmatch(path.name) and path.is_dir()
-    return bool(is_named_so) and all(SCRATCH_FILE.fullmatch(file.name) for file in path.iterdir())
 
 
 def engines() -> list[Stored]:
@@ -138,11 +130,13 @@ def engines() -> list[Stored]:
     folder = paths.home() / "engines"
     parts: dict[str, list[Path]] = {}
     for path in sorted(folder.glob("*")):
-        if found := ENGINE_FILE.fullmatch(path.name):
-            parts.setdefault(found[1], []).append(path)
+        if found := ownership.BUILD.fullmatch(path.name):
+            is_log = path.suffix == ".log" and ownership.is_build_log(path)
+            parts.setdefault(found[1], []).extend([path] if is_log else ownership.parts_of_build(path))
     return [
-        Stored(name, "engine", folder / name, tuple(files), locks=(folder / f"{name}.lock",))
+        Stored(name, ENGINE, folder / name, tuple(files), locks=(folder / f"{name}.lock",))
         for name, files in parts.items()
+        if files
     ]
 
 
@@ -150,8 +144,11 @@ def engine_sources(lock: Lockfile) -> list[Stored]:
     """Source archives, and the compilers that were downloaded for them."""
     folder = paths.home() / "sources"
     downloading, compiling = folder / "download.lock", paths.home().glob("engines/*.lock")
-    archives = sorted(folder.glob(f"{lock.engine.package}-*.tar.gz"))
-    compilers = [path.parent for path in sorted(folder.glob("zig*/ziglang")) if ZIG_FOLDER.fullmatch(path.parent.name)]
+    current = folder / f"{lock.engine.package}-{lock.engine.version}.tar.gz"  # never freed, so it need not be hashed
+    archives = [
+        path for path in sorted(folder.glob("*.tar.gz")) if path == current or ownership.is_released_archive(path)
+    ]
+    compilers = list(filter(ownership.is_our_zig, sorted(folder.glob("zig*"))))
     locks = (downloading, *compiling)
     return [Stored(path.name, "source", path, (path,), locks=(downloading,)) for path in archives] + [
         Stored(path.name, "compiler", path, (path,), locks=locks) for path in compilers
@@ -160,7 +157,7 @@ def engine_sources(lock: Lockfile) -> list[Stored]:
 
 def prompt_states() -> list[Stored]:
     folder = paths.home() / "prompts"
-    files = [file for file in folder.rglob("*") if file.is_file() and PROMPT_FILE.search(str(file.relative_to(folder)))]
+    files = list(filter(ownership.is_prompt_state, folder.glob("*")))
     return [Stored("prompts", "prompt state", folder, tuple(files))] if files else []
 
 
@@ -200,7 +197,11 @@ def free(item: Stored) -> int:
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-    if item.path.parent == paths.home() / "models":
+    if item.kind == ENGINE:
+        for folder in (item.path, item.path.with_suffix(".work")):
+            with suppress(OSError):  # it stays if the user keeps something in it
+                folder.rmdir()
+    if item.path.parent == paths.home() / "models" and is_recorded(item.path):
         checksum_path(item.path).unlink(missing_ok=True)
     if item.download:
         item.download.forget_if_gone()

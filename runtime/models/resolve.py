@@ -16,6 +16,8 @@ from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
 from dspark.runtime.models.download import fetch, is_cached
 from dspark.runtime.models.hub import pin_repository, with_all_files
 from dspark.runtime.models.hub_names import HubName, matching_files, parse_hub_name
+from dspark.runtime.models.local import explain_absence, model_at, refuse_question
+from dspark.runtime.models.preview import check_before_download
 from dspark.runtime.progress import SILENT, Reporter
 
 DEFAULT_MODEL = "minicpm5-2b"
@@ -67,7 +69,7 @@ class LocalSource(Source):
 
     def key(self) -> str:
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
-        files += sorted(self.path.glob("additional_chat_templates/*"))
+        files += sorted(self.path.glob("additional_chat_templates/*")) + sorted(self.path.glob("*_Pooling/*"))
         read = [file for file in files if file == self.path or file.suffix in (".json", ".jinja", ".safetensors")]
         stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in read if file.is_file()]
         return short_hash(str(self.path), stats)
@@ -99,14 +101,16 @@ class HubSource(Source):
     def is_at_hand(self) -> bool:
         return is_cached(self._complete())
 
-    def _complete(self) -> PinnedCheckpoint:
-        return self.pinned if self.lists_all_files else with_all_files(self.pinned)
+    def _complete(self, reporter: Reporter = SILENT) -> PinnedCheckpoint:
+        return self.pinned if self.lists_all_files else with_all_files(self.pinned, reporter)
 
     @contextmanager
     def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         if self.notice:
             _note_once(self.notice, reporter)
-        yield fetch(self._complete(), reporter)
+        if self.hub_name and not self.is_at_hand():  # a pinned model is known to work
+            check_before_download(self.pinned, reporter)
+        yield fetch(self._complete(reporter), reporter)
 
 
 @functools.cache
@@ -161,7 +165,7 @@ def gguf_path(source: Source) -> Path | None:
     return source.path if isinstance(source, LocalSource) and source.is_gguf else None
 
 
-def find_model(argument: str, unquantized: bool = False) -> Model:
+def find_model(argument: str, unquantized: bool = False, reporter: Reporter = SILENT) -> Model:
     """A pinned name wins over a folder of the same name, which `./NAME` reaches."""
     lock = load_lockfile()
     name = argument.lower()
@@ -175,18 +179,17 @@ def find_model(argument: str, unquantized: bool = False) -> Model:
 
     path = Path(os.path.expanduser(argument))
     if os.path.exists(os.path.expanduser(argument)):
-        # A Hub cache keeps a file's name on a link, so only folders are resolved.
-        path = path.resolve() if path.is_dir() else path.absolute()
-        if path.suffix in (".safetensors", ".json") and not path.is_dir():
-            raise DsparkError(f"{argument} is one file of a checkpoint.", f"Pass its folder: {path.parent}")
-        name = path.name if path.is_dir() else path.stem
-        return Model(name, LocalSource(name, path))
+        found = model_at(path, argument)
+        name = found.name if found.is_dir() else (found if path.is_dir() else path).stem
+        return Model(name, LocalSource(name, found))
+    explain_absence(path, argument)
     if hub_name := parse_hub_name(argument):
         if name_in_lock := pinned_name(lock, hub_name):
             return _pinned_model(lock, name_in_lock)
         if hub_name.has_host or not os.path.isdir(path.parent):  # or else it is a mistyped path
-            return _hub_model(hub_name, argument)
+            return _hub_model(hub_name, argument, reporter)
 
+    refuse_question(argument)
     raise DsparkError(
         f"'{argument}' is not a known model, and there is no such file or folder.",
         did_you_mean(name, [*lock.pairs, *lock.checkpoints]).strip()
@@ -215,8 +218,8 @@ def _pinned(lock: Lockfile, name: str) -> Source:
     return _kind_of(pinned)(name, pinned, lock.notices.get(name), name not in lock.incomplete)
 
 
-def _hub_model(hub_name: HubName, argument: str) -> Model:
-    pinned = pin_repository(hub_name)
+def _hub_model(hub_name: HubName, argument: str, reporter: Reporter) -> Model:
+    pinned = pin_repository(hub_name, reporter)
     return Model(str(hub_name), _kind_of(pinned)(hub_name.repo.partition("/")[2], pinned, hub_name=argument))
 
 

@@ -12,6 +12,7 @@ from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
 from dspark.runtime.modelfile.header import FORMAT_VERSION, OUR_TYPE_IDS, read_header
+from dspark.runtime.modelfile.parts import parts_of
 from dspark.runtime.models.checksums import checksum_path
 from dspark.runtime.models.in_use import files_in_use
 from dspark.runtime.models.resolve import DemoDraft, LocalSource, Source, gguf_path
@@ -121,7 +122,9 @@ def is_stored(source: Source, target: Source | None = None) -> bool:
 
 
 def has_our_types(path: Path) -> bool:
-    return any(tensor.type_id in OUR_TYPE_IDS for tensor in read_header(path).tensors.values())
+    return any(
+        tensor.type_id in OUR_TYPE_IDS for part in parts_of(path) for tensor in read_header(part).tensors.values()
+    )
 
 
 def portable_gguf(path: Path, reporter: Reporter = SILENT) -> Path:

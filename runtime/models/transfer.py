@@ -5,9 +5,13 @@ huggingface_hub's own transfer loses up to 10 MB whenever a link drops, and is s
 
 from contextlib import closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dspark.runtime.models.network import Hub, await_answer, timeout_seconds, with_retries
 from dspark.runtime.progress import Reporter, Update
+
+if TYPE_CHECKING:
+    import httpx2
 
 
 def size_so_far(path: Path) -> int:
@@ -23,23 +27,44 @@ def transfer(host: Hub, name: str, partial: Path, size: int | None, reporter: Re
     host.has_delivered = True
 
 
-def _append(host: Hub, name: str, partial: Path, size: int | None, update: Update, reporter: Reporter) -> None:
-    import httpx2
+def first_bytes(host: Hub, name: str, count: int, reporter: Reporter) -> bytes:
+    """Fewer if the file is shorter. A host that ignores the range is cut off."""
+
+    def read() -> bytes:
+        data = bytearray()
+        with closing(_ask(host, name, f"0-{count - 1}", reporter)) as response:
+            response.raise_for_status()
+            for chunk in response.iter_bytes():
+                data += chunk
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
+
+    return with_retries(read, host, reporter)
+
+
+def _ask(host: Hub, name: str, span: str | None, reporter: Reporter) -> "httpx2.Response":
     from huggingface_hub import get_session
 
-    start = size_so_far(partial)
-    if partial.exists() and start == size:
-        return
-
-    def ask() -> httpx2.Response:
+    def send() -> "httpx2.Response":
         # Making the Hub's headers can itself ask the Hub, so it belongs within the time limit.
-        headers = host.headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        headers = host.headers() | {"Accept-Encoding": "identity"} | ({"Range": f"bytes={span}"} if span else {})
         client = get_session()
         return client.send(
             client.build_request("GET", host.url(name), headers=headers, timeout=timeout_seconds()), stream=True
         )
 
-    with closing(await_answer(ask, host, reporter)) as response:
+    return await_answer(send, host, reporter)
+
+
+def _append(host: Hub, name: str, partial: Path, size: int | None, update: Update, reporter: Reporter) -> None:
+    import httpx2
+
+    start = size_so_far(partial)
+    if partial.exists() and start == size:
+        return
+
+    with closing(_ask(host, name, f"{start}-" if start else None, reporter)) as response:
         if start and response.status_code == httpx2.codes.REQUESTED_RANGE_NOT_SATISFIABLE:
             return
         response.raise_for_status()

@@ -15,6 +15,7 @@ from dspark.runtime.host.limits import available_memory, obtainable_memory
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import embedding_bytes
 from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.modelfile.parts import model_bytes
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
 
@@ -63,10 +64,10 @@ def _takes_q8_0(model: Path) -> bool:
 
 
 def _fixed_bytes(launch: Launch) -> int:
-    fixed = WORKING_BYTES + launch.target.stat().st_size
+    fixed = WORKING_BYTES + model_bytes(launch.target)
     if launch.draft:
         cells = 0 if is_ordinary_draft(launch.draft) else launch.parallel * DRAFT_CELLS
-        fixed += launch.draft.stat().st_size + cells * _bytes_per_token(launch.draft)
+        fixed += model_bytes(launch.draft) + cells * _bytes_per_token(launch.draft)
     return fixed
 
 
@@ -76,9 +77,18 @@ def _context_bytes_per_token(launch: Launch) -> int:
     return _bytes_per_token(launch.target, launch.kv_type) + of_draft
 
 
-def memory_needed(launch: Launch) -> int:
-    """The bytes that the launch needs once its context is full."""
+def _mapped_bytes(launch: Launch) -> int:
     return _fixed_bytes(launch) + launch.context * _context_bytes_per_token(launch)
+
+
+def memory_needed(launch: Launch) -> int:
+    """The bytes that the launch needs once its context is full. On the CPU, the embedding can stay on disk."""
+    return _mapped_bytes(launch) - (0 if launch.gpu else embedding_bytes(launch.target))
+
+
+def _fits(launch: Launch, budget: int) -> bool:
+    # Finding the embedding's size takes the whole header, which most starts need not read.
+    return _mapped_bytes(launch) <= budget or memory_needed(launch) <= budget
 
 
 def _budget_for(launch: Launch) -> int:
@@ -99,21 +109,17 @@ def fit_in_memory(launch: Launch) -> Launch:
         )
     budget = _budget_for(launch)
     flags = FLAGS_THAT_CHANGE_THE_PLAN | (FLAGS_THAT_SPARE_A_GPU if launch.gpu else set())
-    if memory_needed(launch) <= budget or flags & set(arguments.flags(launch.extra)):
-        return launch
-    # The embedding can stay on disk. Finding its size takes the whole header, which most starts need not read.
-    on_disk = embedding_bytes(launch.target)
-    if memory_needed(launch) - on_disk <= budget:
+    if flags & set(arguments.flags(launch.extra)) or _fits(launch, budget):
         return launch
     # Only our Q8_0 attention is known to give a token the same result in every size of batch.
     has_our_kernels = not launch.gpu or launch.gpu.backend not in WITHOUT_OUR_KERNELS
     if launch.may_quantize_kv and has_our_kernels and _takes_q8_0(launch.target):
         launch = replace(launch, kv_type=KvType.q8_0)
-    if memory_needed(launch) - on_disk <= budget:
+    if _fits(launch, budget):
         return launch
 
     per_token = max(1, _context_bytes_per_token(launch))
-    fitting = (budget + on_disk - _fixed_bytes(launch)) // per_token // CONTEXT_STEP * CONTEXT_STEP
+    fitting = (budget - memory_needed(replace(launch, context=0))) // per_token // CONTEXT_STEP * CONTEXT_STEP
     if launch.auto_context:
         # A GPU that auto chose is not worth most of the context.
         smallest = max(SMALLEST_AUTO_CONTEXT, launch.context // 4 if launch.may_leave_gpu else 0)
@@ -121,7 +127,7 @@ def fit_in_memory(launch: Launch) -> Launch:
             return replace(launch, context=fitting)
         launch = replace(launch, context=min(launch.context, smallest))
 
-    needed = memory_needed(launch) - on_disk
+    needed = memory_needed(launch)
     smaller = "Use --no-draft or a smaller model" if launch.draft else "Use a smaller model"
     other_way = "use --backend cpu" if launch.gpu else "set DSPARK_MEMORY to the size that dspark may count on"
     raise DsparkError(
@@ -134,10 +140,11 @@ def fit_in_memory(launch: Launch) -> Launch:
 
 def crowding_warning(launch: Launch) -> str | None:
     """For a launch that fits only because macOS will make room."""
-    if sys.platform == "darwin" and (needed := memory_needed(launch)) > (available := available_memory()):
+    if sys.platform == "darwin" and not _fits(launch, available := available_memory()):
         return (
-            f"Warning: {launch.name} needs up to {human_size(needed)} of memory, and {human_size(available)} is free. "
-            "macOS will compress or swap out other programs. If it is slow, close some or lower --ctx."
+            f"Warning: {launch.name} needs up to {human_size(memory_needed(launch))} of memory, and "
+            f"{human_size(available)} is free. macOS will compress or swap out other programs. "
+            "If it is slow, close some or lower --ctx."
         )
     return None
 

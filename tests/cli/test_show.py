@@ -1,12 +1,13 @@
-"""show and list --available."""
+"""show, list --available, and the JSON of show and ps."""
 
+import json
 import os
 import re
 import shutil
 
 import pytest
 import tiny
-from harness import dspark, refusal
+from harness import dspark, refusal, served, wait_for
 
 from dspark.convert.conversion import convert
 from dspark.runtime.files import human_size
@@ -61,6 +62,33 @@ def test_a_file_with_its_context_and_memory(small):
     assert "No context would fit" in shown(small.target, DSPARK_MEMORY="1MB")["Memory"]
     assert shown(small.draft)["Architecture"].startswith("DSpark draft")
     assert "is not a GGUF file" in refusal("show", __file__)
+
+
+def test_show_and_the_pinned_models_as_json(small):
+    found = json.loads(dspark("show", small.target, "--draft", small.draft, "--ctx", 4096, "--json").stdout)
+    assert (found["kind"], found["context"], found["context_limit"]) == ("chat", 4096, 8192)
+    assert (found["weights"]["file"], found["weights"]["bytes"]) == (str(small.target), small.target.stat().st_size)
+    assert found["draft"]["weights"]["type"] == "w4"
+    assert found["template_features"] == {"tools": False, "thinking": False}
+    assert found["memory"]["start_bytes"] < found["memory"]["full_bytes"] and found["memory"]["problem"] is None
+
+    first, *_ = json.loads(dspark("list", "--available", "--json").stdout)
+    assert first.keys() == {"name", "has_draft", "download_bytes", "licence", "is_stored"}
+
+
+def test_a_model_that_is_not_here_has_null_for_what_is_unknown(hub):
+    found = json.loads(dspark("show", "--json").stdout)
+    assert (found["weights"], found["memory"], found["licence"]) == (None, None, "Apache-2.0")
+    assert found["download_bytes"] > 0
+
+
+def test_ps_as_json_keeps_the_key_to_itself(engine, small, monkeypatch):
+    assert json.loads(dspark("ps", "--json").stdout) == []
+    monkeypatch.setenv("DSPARK_API_KEY", "secret")
+    with served(small.target, "--ctx", 512) as (_, url):
+        (found,) = wait_for(lambda: json.loads(dspark("ps", "--json").stdout))
+    assert (found["model"], found["context"], found["log"]) == ("target", 512, None)
+    assert found["url"].startswith(url) and "secret" not in str(found)
 
 
 @pytest.mark.parametrize(

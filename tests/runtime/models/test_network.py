@@ -52,6 +52,57 @@ def test_passing_errors_are_tried_again(hub, small):
     assert hub.listing_faults == []
 
 
+def test_a_download_and_a_listing_wait_as_the_host_asks(hub, small):
+    hub.faults = [(429, {"Retry-After": 1})]
+    assert "(HTTP 429). Waiting 1 s, as it asks" in fetch_draft(small)
+    hub.repos["someone/small"], hub.listing_faults = small.awq, [(503, {"Retry-After": 1})]
+    assert "(HTTP 503). Waiting 1 s, as it asks" in dspark("fetch", "someone/small").stderr
+
+
+def refuse_with(status, headers, n_times):
+    """Returns the pauses that were taken before the request succeeded."""
+    pauses = []
+
+    def attempt():
+        if len(pauses) < n_times:
+            error = RuntimeError()
+            error.response = SimpleNamespace(status_code=status, headers=headers)
+            raise error
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(network.time, "sleep", pauses.append)
+        network.with_retries(attempt, network.Hub("owner/name"), SILENT)
+    return pauses
+
+
+@pytest.mark.parametrize(
+    ("headers", "pauses"),
+    [
+        ({"Retry-After": "12"}, [12] * 20),
+        ({"Retry-After": "Sun, 06 Nov 1994 08:50:07 GMT", "Date": "Sun, 06 Nov 1994 08:49:37 GMT"}, [30]),
+        ({"RateLimit": '"resolvers";r=0;t=55'}, [55]),
+        ({"RateLimit": '"resolvers";r=9;t=55'}, [0, 0.5]),
+        *(({"Retry-After": text}, [0, 0.5]) for text in ("soon", "-5", "nan", "inf", "Sun, 06 Nov 1994 08:50:07 GMT")),
+    ],
+)
+def test_the_pause_is_the_hosts_where_it_names_one(headers, pauses):
+    assert refuse_with(429, headers, len(pauses)) == pauses
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (429, {"Retry-After": "86400"}, "asks for a wait of 86400 s"),
+        (429, {"Retry-After": "100"}, "asks for a wait of 100 s"),
+        (401, {"X-Error-Code": "GatedRepo", "Retry-After": "1"}, "The model is gated"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, "no such branch"),
+    ],
+)
+def test_a_refusal_that_waiting_will_not_end_names_its_cause(status, headers, message):
+    with pytest.raises(DsparkError, match=message):
+        refuse_with(status, headers, 20)
+
+
 @pytest.mark.parametrize("cut", ["cut", "unmarked cut"])
 def test_a_link_that_keeps_dropping_loses_nothing(hub, small, cut):
     hub.faults = [cut] * (n_cuts := len(network.PAUSES) + 3)

@@ -14,11 +14,13 @@ from dspark.convert.conversion import convert
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import limits
+from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.launch.backend import on_cpu
 from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.settings import run_settings
+from dspark.runtime.server import memory
 from dspark.runtime.server.command import server_command
-from dspark.runtime.server.memory import memory_needed
+from dspark.runtime.server.memory import count_fitting_together, crowding_warning, memory_needed
 
 CONTEXT, LIMIT = 65536, 131072
 
@@ -109,11 +111,22 @@ def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, 
         prepared(long, kv_type="f16")
 
 
-def test_the_embedding_need_not_fit(engine, long, monkeypatch):
-    least = memory_needed(prepared(long)) - tiny.VOCAB * tiny.WIDTH * 34 // 32
+def test_every_check_leaves_out_the_embedding_unless_a_gpu_holds_it(engine, long, monkeypatch):
+    launch, embedding = prepared(long), tiny.VOCAB * tiny.WIDTH * 34 // 32
+    least = memory_needed(launch)
+    assert memory_needed(replace(launch, context=0)) == memory.WORKING_BYTES + long.stat().st_size - embedding
+    assert memory_needed(replace(launch, gpu=Gpu(Backend.vulkan, engine, "", "", 0, True))) == least + embedding
     for spare, kv_type in ((100, "f16"), (-100, "q8_0")):
         monkeypatch.setenv("DSPARK_MEMORY", f"{(least + spare) / 1e6:f}MB")
         assert prepared(long).kv_type == kv_type
+    for spare, count in ((100, 2), (-100, 1)):
+        monkeypatch.setenv("DSPARK_MEMORY", f"{(2 * least + spare) / 1e6:f}MB")
+        assert count_fitting_together([launch, launch]) == count
+
+    monkeypatch.setattr(sys, "platform", "darwin")
+    for spare in (100, -100):
+        monkeypatch.setattr(memory, "available_memory", lambda spare=spare: least + spare)
+        assert bool(crowding_warning(launch)) == (spare < 0)
 
 
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
