@@ -17,6 +17,7 @@ from dspark.runtime.errors import DsparkError
 
 COMMANDS = {
     "chat": "chat.command:chat",
+    "batch": "batch.command:batch",
     "serve": "commands.serve:serve",
     "launch": "commands.launch:launch",
     "ps": "commands.servers:ps",

@@ -3,18 +3,22 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.config import COMMAND_SETTINGS, default_model, load_settings
+from dspark.runtime.launch.config import COMMAND_SETTINGS, default_model, load_settings, model_of, read_tables
 from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.server.command import KvType
 
 ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
+NEED_ONLY_FILES = ("fetch", "convert", "quantize")
+"""To these commands, a preset means its model."""
 ENGINE_ARGUMENTS = "dspark.engine_arguments"
 
 
@@ -34,7 +38,10 @@ class Command(TyperCommand):
         if unset.keys() & {"model", "models"}:
             fill("model", model := default_model())
             fill("models", [model])
-        if names := COMMAND_SETTINGS.get(ALIASES.get(self.name or "", self.name or "")):
+        command = ALIASES.get(self.name or "", self.name or "")
+        if command in NEED_ONLY_FILES:
+            ctx.params |= {name: model_of(ctx.params[name]) for name in ("model", "target") if ctx.params.get(name)}
+        if names := COMMAND_SETTINGS.get(command):
             for name, value in load_settings(
                 ctx.params.get("model") or next(iter(ctx.params.get("models") or ()), None), names
             ).items():
@@ -56,17 +63,24 @@ def is_typed(context: typer.Context, name: str) -> bool:
     return source is not None and source.name == "COMMANDLINE"
 
 
-def model_names(incomplete: str) -> list[str]:
-    """For the shell's completion, which offers files when no name matches."""
+def pinned_names() -> list[str]:
     lock = load_lockfile()
-    return [name for name in (*lock.pairs, *lock.checkpoints) if name.startswith(incomplete)]
+    return [*lock.pairs, *lock.checkpoints]
+
+
+def model_names(incomplete: str) -> list[str]:
+    """For the shell's completion, which offers files when no name matches, and cannot show a mistake in the settings."""
+    names = pinned_names()
+    with suppress(DsparkError, OSError):
+        names += read_tables().presets
+    return [name for name in names if name.startswith(incomplete)]
 
 
 ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A pinned name such as demo, a Hub repository, a folder or a GGUF file.",
+        help="A pinned name such as demo, a preset, a Hub repository, a folder or a GGUF file.",
         autocompletion=model_names,
     ),
 ]

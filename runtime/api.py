@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError, did_you_mean
-from dspark.runtime.launch.config import COMMAND_SETTINGS, RUN_SETTINGS, SETTINGS, default_model, load_settings
+from dspark.runtime.launch.config import (
+    COMMAND_SETTINGS,
+    RUN_SETTINGS,
+    SETTINGS,
+    default_model,
+    load_settings,
+    model_of,
+)
 from dspark.runtime.launch.serving import prepare_serving
 from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.launch.start import start
@@ -90,7 +97,7 @@ def load_llama(model: Model = DEFAULT_MODEL, **settings: Any) -> "Llama":
     `model` is a pinned name, a Hub repository, a checkpoint folder or a GGUF file. Whatever is missing is fetched,
     converted and built first, with progress on standard error. `settings` go to `Llama`. Raises `DsparkError`.
     """
-    found = find_model(_name(model))
+    found = find_model(model_of(_name(model)))
     bindings = import_bindings(REPORTER)  # a clash with another llama_cpp shows before a long download
     known = list(inspect.signature(bindings.Llama).parameters)
     for name in settings:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dspark.cli.options import model_names
+from dspark.cli.options import model_names, pinned_names
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import did_you_mean
@@ -24,16 +24,24 @@ def config(
     path = config_path()
     print(printable(f"Settings file: {path}{'' if path.exists() else ' (not there yet)'}\n"), flush=True)
 
-    chosen = chosen_settings(name or default_model()) | ({"model": Chosen(name, "argument")} if name else {})
+    tables, chosen = read_tables(), chosen_settings(name or default_model())
+    if preset := tables.presets.get((name or default_model()).lower()):
+        chosen["model"] = preset["model"]
+    elif name:
+        chosen["model"] = Chosen(name, "argument")
     rows = [["SETTING", "VALUE", "ORIGIN"]]
     for key, setting in SETTINGS.items():
         value, origin = chosen.get(key, (setting.default, "default"))
         rows.append([key.replace("_", "-"), "-" if value is None else json.dumps(value, ensure_ascii=False), origin])
     print(printable(table(rows)), flush=True)
 
-    pinned = model_names("")
-    for model in read_tables():
-        if model and model not in pinned:
+    if tables.presets:
+        listed = [f"{preset} ({layer['model'].value})" for preset, layer in tables.presets.items()]
+        print(printable(f"\nPresets: {', '.join(listed)}"), flush=True)
+
+    pinned = pinned_names()
+    for model in tables.models:
+        if model not in pinned:
             REPORTER.note(
                 f"[models.{model}] names no pinned model, so it applies to a repository, folder or file of that name. "
                 + did_you_mean(model, pinned)

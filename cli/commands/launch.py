@@ -20,6 +20,7 @@ from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.launch.agents import AGENTS, Agent, Endpoint, Setup
 from dspark.runtime.launch.backend import place
 from dspark.runtime.launch.config import SETTINGS, load_settings
+from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.prepare import unplaced_launch
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.sharing import find_server
@@ -60,7 +61,7 @@ def launch(
     name = _program_name(agent)
     chosen, arguments = AGENTS[name], context.meta[options.ENGINE_ARGUMENTS]
     # With a second slot, a request for a title does not push the agent's long prompt out of the cache.
-    settings = replace(settings_for(model), parallel=2, keeps_prompts=True)
+    settings = replace(settings_for(model), parallel=2, keeps_prompts=True, defaults=request_defaults(model))
     if only_print:
         _print(name, chosen.setup(_lasting_endpoint(settings), Path.cwd()), arguments)
         return
@@ -70,7 +71,7 @@ def launch(
             f"Install it with: npm install -g {chosen.package}",
         )
 
-    if not _is_served(model):
+    if not _is_served(settings):
         settings = replace(settings, auto_ctx=AGENT_CONTEXT)
     with reuse_or_start(settings, REPORTER) as (running, server), tempfile.TemporaryDirectory() as folder:
         endpoint = Endpoint(server.client.url, server.api_key or NO_KEY, running.alias, running.context)
@@ -96,9 +97,9 @@ def _program_name(agent: str | None) -> str:
     return name
 
 
-def _is_served(model: str) -> bool:
+def _is_served(settings: RunSettings) -> bool:
     """Whether a server has the model. If so, its smaller context is better than loading a second copy."""
-    alias = alias_of(find_model(model).name)
+    alias = alias_of(settings.preset or find_model(settings.model).name)
     return any(served.name == alias for server in running_servers() for served in server.models)
 
 
@@ -143,12 +144,12 @@ def _lasting_endpoint(settings: RunSettings) -> Endpoint:
     if found := find_server(unplaced, settings, REPORTER):
         planned, client, has_key = found[0], found[1].client, bool(found[1].api_key)
     else:
-        serving = load_settings(settings.model, ("port", "api_key_file"))
+        serving = load_settings(settings.name, ("port", "api_key_file"))
         planned = place(unplaced, settings.backend, REPORTER)
         client = Client(LOOPBACK, serving.get("port", SETTINGS["port"].default))
         has_key = bool(api_key(serving.get("api_key_file") and Path(serving["api_key_file"])))
         REPORTER.note(
-            f"These settings need a server. Start it with the same options: dspark serve {shlex.quote(settings.model)}"
+            f"These settings need a server. Start it with the same options: dspark serve {shlex.quote(settings.name)}"
         )
     if has_key:
         REPORTER.note(f"Replace {SHOWN_KEY} with the server's key.")

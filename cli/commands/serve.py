@@ -18,12 +18,17 @@ from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.serving import prepare_serving, serve_detached, serve_in_foreground
 from dspark.runtime.launch.start import command_for
+from dspark.runtime.modelfile.embedding import Embedding
 from dspark.runtime.models.resolve import DEFAULT_MODEL
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import Launch
 from dspark.runtime.server.process import LOOPBACK, Server
 
 LOG_FLAGS = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
+FIRST_REQUESTS: dict[Embedding | None, tuple[str, dict[str, object]]] = {
+    None: ("chat/completions", {"messages": [{"role": "user", "content": "Hello"}]}),
+    Embedding.reranker: ("rerank", {"query": "a greeting", "documents": ["Ferns", "Hello"]}),
+}
 
 
 @options.with_run_options
@@ -99,9 +104,10 @@ def _shell_line(words: list[str]) -> str:
 def _facts(launch: Launch) -> list[list[str]]:
     threads = f"{launch.threads} thread{'s' * (launch.threads != 1)}"
     draft = str(launch.draft or ("n-gram lookup" if launch.lookup else "none"))
+    gives = "scores, for reranking" if launch.embedding == Embedding.reranker else "embeddings"
     return [
         ["  Model", f"{launch.alias} ({launch.target})"],
-        ["  Gives", "embeddings"] if launch.embedding else ["  Draft", draft],
+        ["  Gives", gives] if launch.embedding else ["  Draft", draft],
         ["  Context", f"{launch.context} tokens, {launch.kv_type.upper()} cache"],
         ["  Backend", f"{launch.backend}, {launch.gpu.name if launch.gpu else threads}"],
     ]
@@ -109,8 +115,7 @@ def _facts(launch: Launch) -> list[list[str]]:
 
 def _first_request(launches: Sequence[Launch], url: str) -> str:
     launch = next((launch for launch in launches if not launch.embedding), launches[0])
-    route = "embeddings" if launch.embedding else "chat/completions"
-    fields = {"input": "Hello"} if launch.embedding else {"messages": [{"role": "user", "content": "Hello"}]}
+    route, fields = FIRST_REQUESTS.get(launch.embedding, ("embeddings", {"input": "Hello"}))
     body = json.dumps({"model": launch.alias, **fields}, ensure_ascii=False)
     return _shell_line(["curl", f"{url}/{route}", "-H", "Content-Type: application/json", "-d", body])
 

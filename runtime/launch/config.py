@@ -1,4 +1,4 @@
-"""Settings that last: a DSPARK_ variable wins over the model's table in the settings file, and that over the file's top."""
+"""Settings that last. A DSPARK_ variable wins over a preset, that over the model's table, and that over the file's top."""
 
 import math
 import os
@@ -20,7 +20,7 @@ from dspark.runtime.server.process import LOOPBACK
 from dspark.runtime.text import read_text
 
 TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-MCP_SERVERS = "mcpServers"
+MODELS, PRESETS, MCP_SERVERS = "models", "presets", "mcpServers"
 Place = tuple[str, ...]
 """The tables around a key, then the key."""
 
@@ -100,6 +100,7 @@ COMMAND_SETTINGS = {
         "idle": Setting(int, 0, 0, 2_000_000),
     },
 }
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed")
 SETTINGS = {"model": Setting(str, DEFAULT_MODEL)} | RUN_SETTINGS | COMMAND_SETTINGS["chat"] | COMMAND_SETTINGS["serve"]
 
 
@@ -110,6 +111,14 @@ class Chosen(NamedTuple):
 
 
 Layer = dict[str, Chosen]
+
+
+class Tables(NamedTuple):
+    """The settings file. Names are in lower case."""
+
+    top: Layer
+    models: dict[str, Layer]
+    presets: dict[str, Layer]
 
 
 def config_path() -> Path:
@@ -133,11 +142,11 @@ def mcp_server_tables() -> dict[str, Any]:
     return servers
 
 
-def read_tables() -> dict[str, Layer]:
-    """The file's top level under "", and each model's table under its name in lower case."""
+def read_tables() -> Tables:
     file = _settings_file()
     path = file.path
-    tables: dict[str, Layer] = {}
+    tables = Tables({}, {}, {})
+    preset_places: dict[str, Place] = {}
     for place, value in _leaves(file.parse()):
         if place[0] == MCP_SERVERS:
             continue
@@ -148,17 +157,38 @@ def read_tables() -> dict[str, Layer]:
             raise file.mistake(place, error.cause, error.remedy) from None
         if SETTINGS[name].kind is Path or (name in ("model", "draft") and re.match(r"\.\.?[/\\]", value)):
             value = os.path.normpath(path.parent / os.path.expanduser(value))
-        layer = tables.setdefault(table, {})
+        layer = (
+            (tables.presets if place[0] == PRESETS else tables.models).setdefault(table, {}) if table else tables.top
+        )
         if name in layer:
             raise file.mistake(place, f"{place[-1]} is set twice.", "Keep one of them.")
-        layer[name] = Chosen(value, f"[models.{table}]" if table else path.name)
+        layer[name] = Chosen(value, f"[{place[0]}.{table}]" if table else path.name)
+        if place[0] == PRESETS and (name == "model" or table not in preset_places):
+            preset_places[table] = place
+
+    for preset, place in preset_places.items():
+        if not (model := tables.presets[preset].get("model")):
+            raise file.mistake(place, f"The preset {preset} names no model.", f'Add model = "{DEFAULT_MODEL}" to it.')
+        if model.value.lower() in tables.presets.keys() - {preset}:
+            raise file.mistake(place, f"{model.value} is a preset, and not a model.", "Name that preset's model.")
     return tables
 
 
+def is_preset(name: str) -> bool:
+    return name.lower() in read_tables().presets
+
+
+def model_of(name: str) -> str:
+    """A preset's model. Any other name stays as it is."""
+    return str(preset["model"].value) if (preset := read_tables().presets.get(name.lower())) else name
+
+
 def chosen_settings(model: str | None = None, names: Iterable[str] = SETTINGS, **given: Any) -> Layer:
-    """Those of `names` that are set for `model`. What is `given` comes from flags, and wins."""
+    """Those of `names` that are set for `model`, which may be a preset. What is `given` comes from flags, and wins."""
     tables, names = read_tables(), list(names)
-    layers = [tables.get(name, {}) for name in ("", *(_table_names(model) if model else ()))]
+    preset = tables.presets.get((model or "").lower(), {})
+    model = preset["model"].value if preset else model
+    layers = [tables.top, *(tables.models.get(name, {}) for name in (_table_names(model) if model else ())), preset]
     if os.environ.get("DSPARK_API_KEY", "").strip():  # a variable, and so above the file
         layers = [{name: found for name, found in layer.items() if name != "api_key_file"} for layer in layers]
     layers += [dict(_variables(names)), {name: Chosen(value, "flag") for name, value in given.items()}]
@@ -221,22 +251,26 @@ class _File:
             ) from error
 
     def name_of(self, place: Place) -> tuple[str, str]:
-        """The model and the setting. TOML reads the dot in [models.lfm2.5] as one more table."""
+        """The model or preset, and the setting. TOML reads the dot in [models.lfm2.5] as one more table."""
         *tables, key = place
-        if tables and (tables[0] != "models" or len(tables) == 1):
-            model = ".".join(tables[tables[0] in ("model", "models") :]) or "NAME"
+        if tables and (tables[0] not in (MODELS, PRESETS) or len(tables) == 1):
+            model = ".".join(tables[tables[0] in ("model", MODELS, "preset", PRESETS) :]) or "NAME"
             raise self.mistake(
                 place,
                 f"{key} is under [{'.'.join(tables)}], which dspark does not read.",
-                f"Put it above the first table, or for one model under [models.{model}].",
+                f"Put it above the first table, for one model under [models.{model}], or for a preset under "
+                f"[presets.{model}].",
             )
+        if tables[:1] == [PRESETS] and tables[2:3] == ["schema"]:
+            raise self.mistake(place, "schema is a table.", 'Save the schema as JSON, and write schema = "FILE".')
         if (name := key.lower().replace("-", "_")) not in SETTINGS:
             keys = [name.replace("_", "-") for name in SETTINGS]
             raise self.mistake(
                 place, f"{key} is not a setting.", f"{did_you_mean(name, keys, 0)}dspark config lists them."
             )
-        if tables and name == "model":
-            raise self.mistake(place, "model is inside a model's table.", "Put it above the first table.")
+        if tables[:1] == [MODELS] and name == "model":
+            remedy = f"Put it above the first table, or make this table a preset: [presets.{'.'.join(tables[1:])}]."
+            raise self.mistake(place, "model is inside a model's table.", remedy)
         return ".".join(tables[1:]).lower(), name
 
     def mistake(self, place: Place, cause: str, remedy: str) -> DsparkError:

@@ -13,7 +13,7 @@ from dspark.runtime.host.cpu import default_threads
 from dspark.runtime.launch.backend import check_backend, place
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.modelfile.draft_match import check_files_match, require_target
-from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
+from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.resolve import Model, Source, find_model
 from dspark.runtime.models.store import stored_draft, stored_gguf
@@ -42,12 +42,12 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         header = read_header(target, brief=True)
         require_target(target, header)
         if embedding := embedding_of(header):
-            settings = _for_embedding(settings, model.name)
+            settings = _for_embedding(settings, model.name, embedding)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
     context, is_auto = context_for(settings, model.name, target, reporter)
     return Launch(
-        model.name,
+        settings.preset or model.name,
         target,
         draft,
         settings.draft_length,
@@ -66,6 +66,7 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         idle_seconds=settings.idle,
         origins=settings.origins,
         embedding=embedding,
+        defaults={} if embedding else settings.defaults,
     )
 
 
@@ -76,11 +77,14 @@ def draft_for(model: Model, settings: RunSettings) -> Source | None:
     return None if settings.no_draft else model.draft
 
 
-def _for_embedding(settings: RunSettings, name: str) -> RunSettings:
+def _for_embedding(settings: RunSettings, name: str, embedding: Embedding) -> RunSettings:
     if not settings.may_embed:
+        kind, route = (
+            ("a reranker", "rerank") if embedding == Embedding.reranker else ("an embedding model", "embeddings")
+        )
         raise DsparkError(
-            f"{name} is an embedding model, which cannot chat.",
-            "Name a chat model. For embeddings, use dspark serve and its route /v1/embeddings.",
+            f"{name} is {kind}, which cannot chat.",
+            f"Name a chat model. To use this one, run dspark serve and call its route /v1/{route}.",
         )
     return replace(settings, auto_ctx=min(settings.auto_ctx, EMBEDDING_CONTEXT))
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from dspark.runtime import paths
 from dspark.runtime.engine.web_app import build_app, ready_made_app
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.launch.defaults import request_defaults
+from dspark.runtime.launch.pooling import check_pooling
 from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.sharing import registration_of
@@ -48,6 +50,7 @@ def prepare_serving(
         raise DsparkError(
             f"{taken[0]} cannot go to llama-server directly.", "Use --host, --port and --api-key-file before --."
         )
+    runs = [replace(run, defaults=request_defaults(run.name)) for run in runs]
     key = api_key(api_key_file)
     require_key_beyond_loopback(host, key)
     origins = allowed_origins(allow_origin or (), key)
@@ -65,6 +68,7 @@ def prepare_serving(
         raise DsparkError(
             "The models' settings name two GPU backends, and a server has one.", "Choose it with --backend."
         )
+    check_pooling(launches)
     return launches, Address(host, port, key)
 
 

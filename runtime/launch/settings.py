@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.config import RUN_SETTINGS, load_settings
+from dspark.runtime.launch.config import RUN_SETTINGS, is_preset, load_settings, model_of
 from dspark.runtime.models.resolve import DEFAULT_MODEL
-from dspark.runtime.server.command import KvType
+from dspark.runtime.server.command import Flags, KvType
 
 AUTO_CONTEXT = 32768
 REPLY_TOKENS = 4096
@@ -39,10 +39,19 @@ class RunSettings:
     """The most that --ctx auto takes, unless `opening` needs more."""
     opening: str = field(default="", repr=False)
     """The text that the first prompt is known to hold."""
+    preset: str | None = None
+    """The preset that named the model, whose name it then goes by."""
+    defaults: Flags = field(default_factory=dict, hash=False)
+    """For a server that answers other programs."""
 
     def __post_init__(self) -> None:
         if self.draft and self.no_draft:
             raise DsparkError("--draft and --no-draft contradict each other.", "Give one of them.")
+
+    @property
+    def name(self) -> str:
+        """What the user called it, and what its settings are found by."""
+        return self.preset or self.model
 
     @property
     def ctx_bound(self) -> int:
@@ -56,6 +65,9 @@ class RunSettings:
 
 
 def run_settings(model: str, **given: Any) -> RunSettings:
-    """The run options that are given, and for the others what the variables and the settings file say."""
+    """The run options that are given, and the settings for the others. `model` may be a preset."""
     parsed = {name: RUN_SETTINGS[name].parse(value, f"--{name.replace('_', '-')}") for name, value in given.items()}
-    return RunSettings(model, **load_settings(model, RUN_SETTINGS, **parsed))
+    chosen = load_settings(model, RUN_SETTINGS, **parsed)
+    if draft := chosen.get("draft"):
+        chosen["draft"] = model_of(draft)
+    return RunSettings(model_of(model), **chosen, preset=model.lower() if is_preset(model) else None)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend
+from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.settings import REPLY_TOKENS, RunSettings
 from dspark.runtime.progress import Reporter
-from dspark.runtime.server.command import KvType, Launch
+from dspark.runtime.server.command import CHAT_DEFAULTS, KvType, Launch
 from dspark.runtime.server.process import Server, ServerProcess
 from dspark.runtime.server.registry import Registration, ServedModel, running_servers
 
@@ -34,9 +35,18 @@ def _has_context_for(model: ServedModel, server: Server, launch: Launch, setting
     return False
 
 
+def _has_fitting_defaults(model: ServedModel, launch: Launch, settings: RunSettings) -> bool:
+    """A chat sends its own settings, so the same ones as defaults do it no harm. But it can drop its system prompt."""
+    if model.defaults == launch.defaults:
+        return True
+    return CHAT_DEFAULTS not in model.defaults and model.defaults == request_defaults(settings.name)
+
+
 def registration_of(server: ServerProcess, launches: Sequence[Launch]) -> Registration:
     models = [
-        ServedModel(each.alias, _identity(each), each.backend, each.kv_type, each.context, each.auto_context)
+        ServedModel(
+            each.alias, _identity(each), each.backend, each.kv_type, each.context, each.auto_context, each.defaults
+        )
         for each in launches
     ]
     client = server.client
@@ -51,6 +61,7 @@ def find_server(launch: Launch, settings: RunSettings, reporter: Reporter) -> tu
     for model, registration in served:
         if (
             model.identity == _identity(launch)
+            and _has_fitting_defaults(model, launch, settings)
             and settings.backend in (Backend.auto, model.backend)
             and settings.kv_type in (KvType.auto, model.kv_type)
             and (server := registration.server(model.name)).client.is_ready()

@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -23,12 +23,15 @@ DEFAULT_CONTEXT = 8192
 """For measurements and the bindings. The commands' default is auto."""
 VENDOR_SAMPLING = {"temp": "1.0", "top-p": "0.95", "top-k": "0", "min-p": "0"}
 """llama.cpp's own min-p of 0.05 makes MiniCPM5 repeat itself."""
-REPLY_BOUNDS = ("--reasoning", "off", "--reasoning-budget", "2048", "--loop-limit", "384")
+REPLY_BOUNDS = ("--reasoning-budget", "2048", "--loop-limit", "384")
 REQUEST_LIMITS = ("--max-body", "4", "--max-queue", "64")
 BATCH = 512
 """Larger ones only make buffers larger."""
 SWITCH = "true"
-"""A preset's value for a flag that takes none."""
+"""The value, in a router's file, of a flag that takes none."""
+CHAT_DEFAULTS = "chat-defaults"
+Flags = dict[str, str]
+"""llama-server's flags, without their hyphens."""
 
 
 class KvType(StrEnum):
@@ -71,6 +74,8 @@ class Launch:
     web_app: Path | None = None
     """The folder of the chat app, to serve at /."""
     embedding: Embedding | None = None
+    defaults: Flags = field(default_factory=dict, hash=False)
+    """For requests that do not choose."""
     gpu: Gpu | None = None
     """Its engine then runs in place of the CPU's."""
     may_leave_gpu: bool = False
@@ -134,8 +139,10 @@ def _device_flags(engine: Path, launch: Launch) -> dict[str, str]:
 
 
 def _batch_flags(launch: Launch) -> dict[str, str]:
-    flags = {"batch-size": str(BATCH)} | ({"embeddings": SWITCH} if launch.embedding else {})
-    if launch.embedding == Embedding.at_once:
+    flags = {"batch-size": str(BATCH)}
+    if launch.embedding:
+        flags["reranking" if launch.embedding == Embedding.reranker else "embeddings"] = SWITCH
+    if launch.embedding in (Embedding.at_once, Embedding.reranker):
         whole = launch.context + -launch.context % BATCH  # the engine rounds its context up too
         flags |= dict.fromkeys(("batch-size", "ubatch-size"), str(whole))
     return flags
@@ -156,7 +163,7 @@ def _sampling_flags(model: Path) -> dict[str, str]:
 def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     flags = {"model": str(launch.target)} | _device_flags(engine, launch) | _batch_flags(launch)
     flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
-    flags |= _sampling_flags(launch.target)
+    flags |= _sampling_flags(launch.target) | {"reasoning": "off"} | launch.defaults
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
     flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
     if launch.draft:

@@ -1,7 +1,7 @@
 """The servers that `dspark serve` has running, so that other commands can find, use and stop them."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ class ServedModel:
     kv_type: str
     context: int
     auto_context: int | None = None
+    defaults: dict[str, str] = field(default_factory=dict)
+    """The flags that stand in for what a request leaves out."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The batch command: one prompt over many rows."""

@@ -1,0 +1,155 @@
+"""The batch command: its flags, and what it tells the user."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dspark.cli import options
+from dspark.cli.batch.answers import Question
+from dspark.cli.batch.inputs import open_input
+from dspark.cli.batch.journal import Journal, open_journal
+from dspark.cli.batch.outputs import check_output, start_output
+from dspark.cli.batch.running import ROWS_TOGETHER, Job, Writer, settings_for_rows
+from dspark.cli.batch.template import Template
+from dspark.runtime.console import REPORTER
+from dspark.runtime.errors import DsparkError
+from dspark.runtime.launch.config import SAMPLING, SETTINGS, load_settings
+from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
+from dspark.runtime.schemas import load_schema
+
+QUESTION_SETTINGS = ("system", "schema", "think", "max_tokens", *SAMPLING)
+
+
+@options.with_run_options
+def batch(
+    context: typer.Context,
+    settings_for: options.SettingsFor,
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A CSV or JSONL file, a folder, or a wildcard in quotes.")
+    ],
+    prompt: Annotated[
+        str,
+        typer.Option(
+            "--prompt", "-p", metavar="TEMPLATE", help="Names columns as {column}. A file has {file} and {text}."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A CSV or JSONL file to write.")],
+    model: Annotated[
+        str, typer.Option("--model", "-m", metavar="MODEL", help="As for chat.", autocompletion=options.model_names)
+    ] = DEFAULT_MODEL,
+    schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON Schema for each answer. Its fields become columns.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
+    think: Annotated[bool, typer.Option(help="Let the model reason first. Only the answer is kept.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, max=2**30, help="The limit per row.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", min=0, help="0 always takes the likeliest token.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**32 - 2, help="Makes answers repeat.")] = None,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Rows decoded together.")] = ROWS_TOGETHER,
+) -> None:
+    """Run one prompt over each row of a file, or each file of a folder. After a stop, the same command goes on.
+
+    \b
+      dspark batch reviews.csv -p "Translate into English: {review}" -o english.csv
+      dspark batch invoices/ -p "Read this invoice: {text}" --schema invoice.json -o totals.jsonl
+    """
+    settings, output = settings_for(model), Path(os.path.expanduser(output))
+    check_output(output)
+    job = Job(open_input(source, output), Template(prompt), _question(context, model))
+    identity = _identity(job, settings)
+
+    with open_journal(output) as journal:
+        journal.read_input(job.source.rows())
+        if not journal.total:
+            raise DsparkError(f"{source} has no rows.", "The first row of a CSV file names the columns.")
+        job.template.check(job.source.template_columns, source)
+        if journal.is_finished(identity):
+            REPORTER.note(f"{output} already has all {journal.total} answers. To start over, delete it.")
+            return
+        if kept := journal.begin(identity):
+            REPORTER.note(f"Going on: {kept} of {journal.total} rows have their answers.")
+        try:
+            with _writing(job, journal, output) as writer:
+                seconds = _answer_rest(job, writer, settings, parallel, kept) if kept < journal.total else 0
+        except KeyboardInterrupt:
+            REPORTER.note("Stopped. The answers so far are kept, and the same command goes on.")
+            raise
+    _report(writer, output, journal.total - kept, seconds)
+
+
+def _question(context: typer.Context, model: str) -> Question:
+    typed = {
+        name: SETTINGS[name].parse(context.params[name], f"--{name.replace('_', '-')}")
+        for name in QUESTION_SETTINGS
+        if options.is_typed(context, name)
+    }
+    chosen = load_settings(model, QUESTION_SETTINGS, **typed)
+    schema = load_schema(Path(path)) if (path := chosen.pop("schema", None)) else None
+    return Question(chosen.pop("system", None), schema, chosen.pop("think", False), chosen)
+
+
+def _identity(job: Job, settings: RunSettings) -> dict[str, object]:
+    """What must stay the same for a batch to go on. The rest may change, to give failed rows another chance."""
+    return {
+        "input": Path(os.path.abspath(job.source.path)).name,
+        "model": find_model(settings.model).name,
+        "template": job.template.text,
+        "system prompt": job.question.system,
+        "schema": job.question.schema,
+    }
+
+
+@contextmanager
+def _writing(job: Job, journal: Journal, path: Path) -> Iterator[Writer]:
+    # For half a surrogate pair, which JSON input can hold, this writes the escape that it came as.
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = Writer(journal, file, start_output(path, file, job.question.fields, job.source))
+        try:
+            writer.catch_up()
+            yield writer
+        finally:
+            file.flush()
+            os.fsync(file.fileno())
+            journal.end(is_finished=writer.written == journal.total and not writer.failed)
+
+
+def _answer_rest(job: Job, writer: Writer, settings: RunSettings, parallel: int, done: int) -> float:
+    """Returns the seconds that the rows took. The server is its own, as a running one has too few slots."""
+    journal = writer.journal
+    slots = min(parallel, journal.total - done)
+    with (
+        reuse_or_start(settings_for_rows(settings, slots), REPORTER, may_share=False) as (_, server),
+        REPORTER.task(f"Answering {_rows(journal.total)}", journal.total) as update,
+    ):
+        began = time.perf_counter()
+        update(done)
+        for answers in job.answers(journal.unanswered(), server.client, slots):
+            journal.record(answers)
+            writer.catch_up()
+            update(done := done + len(answers))
+        return time.perf_counter() - began
+
+
+def _rows(count: int) -> str:
+    return f"{count} row{'s' * (count != 1)}"
+
+
+def _report(writer: Writer, output: Path, asked: int, seconds: float) -> None:
+    speed = f", at {asked / seconds:.2f} rows/s" if asked else ""
+    REPORTER.note(f"Wrote {_rows(writer.written)} to {output}{speed}.")
+    if writer.cut:
+        REPORTER.note(f"The answer stopped at --max-tokens in {_rows(writer.cut)}.")
+    if writer.failed:
+        raise DsparkError(
+            f"{writer.failed} of {_rows(writer.written)} failed. {writer.first_failure}",
+            "The output has each cause in its last column. The same command tries those rows again.",
+        )
