@@ -1,9 +1,9 @@
 """Stands in for llama-server where a test needs an exact reply, which no small model can be made to give.
 
-`script.json` beside the program maps the last word of a user's message to the steps of its reply. A step is text, or a
-mapping with one of: thought, wait (for a file of that name), error, die (a line for the log), final (keys of the last
-chunk), progress (the prompt's tokens read, and in all). Each chat request is added to `requests.jsonl`, with the
-server's arguments. A token is a word.
+`script.json` beside the program maps the last word of the last message to the steps of its reply. A step is text, or a
+mapping with one of: thought, call (a tool's name and its arguments), wait (for a file of that name), error, die (a line
+for the log), final (keys of the last chunk), progress (the prompt's tokens read, and in all). Each chat request is added
+to `requests.jsonl`, with the server's arguments. A token is a word.
 """
 
 import json
@@ -76,11 +76,11 @@ class Handler(BaseHTTPRequestHandler):
             return self.begin(400, {"error": {"type": "exceed_context_size_error", **sizes}})
 
         self.begin(200)
-        script, final = json.loads((FOLDER / "script.json").read_text()), {}
+        script, final, self.calls = json.loads((FOLDER / "script.json").read_text()), {}, 0
         for step in script.get(request["messages"][-1]["content"].split()[-1], ["Noted."]):
             final |= self.perform({"text": step} if isinstance(step, str) else step)
         timings = {"cache_n": 1, "prompt_n": size - 1, "prompt_ms": 250, "predicted_n": 7, "predicted_per_second": 9}
-        choice = {"delta": {}, "finish_reason": final.pop("finish_reason", "stop")}
+        choice = {"delta": {}, "finish_reason": final.pop("finish_reason", "tool_calls" if self.calls else "stop")}
         self.send({"choices": [choice], "timings": timings, **final})
         self.wfile.write(b"data: [DONE]\n\n")
 
@@ -89,6 +89,13 @@ class Handler(BaseHTTPRequestHandler):
             text = step.get(key, "")
             for start in range(0, len(text), 3):
                 self.send({"choices": [{"delta": {field: text[start : start + 3]}}]})
+        if "call" in step:
+            name, arguments = step["call"]
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+            pieces = [{"function": {"arguments": part}} for part in (text[:3], text[3:])]
+            for piece in ({"id": f"call{self.calls}", "function": {"name": name}}, *pieces):
+                self.send({"choices": [{"delta": {"tool_calls": [piece | {"index": self.calls}]}}]})
+            self.calls += 1
         if "progress" in step:
             self.send({"prompt_progress": dict(zip(("processed", "total"), step["progress"], strict=True), cache=0)})
         while "wait" in step and not (FOLDER / step["wait"]).exists():

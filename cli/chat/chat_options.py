@@ -1,5 +1,6 @@
 """The options of a running chat: those typed as flags or with /set, those of a resumed chat, and the user's settings."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -8,7 +9,7 @@ from dspark.cli.chat.conversation import Conversation
 from dspark.cli.options import SettingsFor
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import SETTINGS, load_settings
+from dspark.runtime.launch.config import SETTINGS, is_preset, load_settings, model_of, read_tables
 from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.models.resolve import LocalSource, find_model
 
@@ -34,13 +35,31 @@ def flag_name(name: str) -> str:
 
 def portable_name(model: str) -> str:
     """A name for the model that also works from another folder. Fails if there is no such model."""
-    source = find_model(model).source
-    return str(source.path) if isinstance(source, LocalSource) else model
+    source = find_model(model_of(model)).source
+    return str(source.path) if isinstance(source, LocalSource) and not is_preset(model) else model
+
+
+def preset_values(model: str) -> dict[str, Any]:
+    """The parts of a conversation that a preset sets, when the user turns to it in mid-chat."""
+    preset = read_tables().presets.get(model.lower(), {})
+    return load_settings(model, [name for name in ("system", "think") if name in preset])
 
 
 def _parsed(values: dict[str, Any], names: Iterable[str], label: str) -> dict[str, Any]:
     """`label` is how an error names an option, with {} for its name."""
     return {name: SETTINGS[name].parse(values[name], label.format(flag_name(name))) for name in names if name in values}
+
+
+def _chosen_format(typed: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """The options `schema` and `json`. Either flag takes the place of what a resumed chat had."""
+    if "schema" in typed:
+        if typed.get("json") is False:
+            raise DsparkError("--schema and --no-json contradict each other.", "Give one of them.")
+        return {"schema": os.path.abspath(os.path.expanduser(typed["schema"]))}
+    if "json" in typed:
+        return {"json": typed["json"]}
+    restored = _parsed(saved, ["schema"], "The saved chat's {}")
+    return restored | ({"json": bool(saved["json"])} if "json" in saved else {})
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,8 @@ class ChatOptions:
                 model = own_model
             except DsparkError as error:
                 REPORTER.note(f"The chat goes on with {model}, as its own model was not found. {error.cause}")
-        return cls(settings_for, model, restored | _parsed(typed, (*SETTABLE, *DRAFT_OPTIONS), "--{}"))
+        chosen = restored | _parsed(typed, (*SETTABLE, *DRAFT_OPTIONS), "--{}")
+        return cls(settings_for, model, chosen | _chosen_format(typed, chat.options))
 
     def with_value(self, name: str, text: str | None) -> Self:
         """None returns the option to the user's setting or its default."""
@@ -77,6 +97,15 @@ class ChatOptions:
 
     def request_fields(self) -> dict[str, Any]:
         return load_settings(self.model, REQUEST_OPTIONS, **self.chosen)
+
+    def response_format(self) -> dict[str, Any] | None:
+        """None for an answer in prose."""
+        wants_json, schema = self.chosen.get("json"), load_settings(self.model, ["schema"], **self.chosen).get("schema")
+        if wants_json is False or not (wants_json or schema):
+            return None
+        from dspark.cli.chat.structured import response_format
+
+        return response_format(schema)
 
     def run_settings(self) -> RunSettings:
         """The chat's own choices take the place of their flags, which may since have been taken back."""

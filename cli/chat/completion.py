@@ -9,6 +9,7 @@ from prompt_toolkit.document import Document
 
 from dspark.cli.chat.chat_options import SETTABLE, flag_name
 from dspark.cli.chat.saved_chats import chat_names
+from dspark.runtime.launch.config import read_tables
 from dspark.runtime.lockfile import load_lockfile
 
 
@@ -31,7 +32,7 @@ def _arguments(command: str, typed: str) -> list[str]:
     if command in ("/load", "/save"):
         return _paths(typed) if "/" in typed else chat_names()
     if command == "/model":
-        return _paths(typed) if "/" in typed else list(load_lockfile().pairs)
+        return _paths(typed) if "/" in typed else [*load_lockfile().pairs, *read_tables().presets]
     if command == "/set":
         return [f"{flag_name(name)} " for name in SETTABLE]
     return _paths(typed) if command == "/file" else []

@@ -1,18 +1,29 @@
 """The messages of a chat, and which of them the model sees once they outgrow its context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from dspark.cli.chat.attachments import Attachment, join_message, split_message
+from dspark.runtime.server.client import ToolCall
 
 REFILL_SHARE = 0.5
 """How full the context is after old messages are dropped. The rest is then computed again, so this should be rare."""
 
-Message = dict[str, str]
+Message = dict[str, Any]
+"""As in OpenAI's chat API. Its `content` is always text."""
 
 
-def message(role: str, text: str) -> Message:
-    return {"role": role, "content": well_formed(text)}
+def message(role: str, text: str, calls: Sequence[ToolCall] = ()) -> Message:
+    entries = [
+        {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+        for call_id, name, arguments in (map(well_formed, call) for call in calls)
+    ]
+    return {"role": role, "content": well_formed(text)} | ({"tool_calls": entries} if entries else {})
+
+
+def tool_result(call_id: str, text: str) -> Message:
+    return message("tool", text) | {"tool_call_id": well_formed(call_id)}
 
 
 def well_formed(text: str) -> str:
@@ -50,7 +61,10 @@ class Conversation:
         return self.turns[starts[-1]]["content"] if starts else None
 
     def with_message(self, role: str, text: str) -> Self:
-        return replace(self, turns=(*self.turns, message(role, text)))
+        return self.with_turn(message(role, text))
+
+    def with_turn(self, turn: Message) -> Self:
+        return replace(self, turns=(*self.turns, turn))
 
     def without_last_exchange(self) -> Self:
         end = max(self._exchange_starts(), default=len(self.turns))
@@ -63,7 +77,7 @@ class Conversation:
     def prompt(self) -> list[Message]:
         """The messages to send. The files of dropped messages move to the first one that is left."""
         first, *rest = self.turns[self.dropped.messages :]
-        first = message(first["role"], join_message(self._moved_files(), first["content"]))
+        first = first | {"content": join_message(self._moved_files(), first["content"])}
         return [*([message("system", self.system)] if self.system else []), first, *rest]
 
     def shortened(self, tokens: int, context: int) -> Self | None:

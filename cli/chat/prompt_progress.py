@@ -8,13 +8,6 @@ from contextlib import ExitStack
 from dspark.runtime.console import LINE_SECONDS, REPORTER, is_screen
 from dspark.runtime.server.client import PromptProgress
 
-LONG_PROMPT_TOKENS = 512
-"""The server reports once per batch of this size, so a shorter prompt has no progress to show."""
-
-
-def is_long(progress: PromptProgress) -> bool:
-    return progress.total > LONG_PROMPT_TOKENS
-
 
 class PromptBar:
     """A bar on a terminal, and an occasional line in a log. It appears with the first update."""

@@ -23,6 +23,6 @@ def why_short(summary: Summary, max_tokens: int | None, has_thought: bool, has_a
     elif summary.finish_reason == "length":
         limit = "--max-tokens" if summary.tokens == max_tokens else "the end of the context (--ctx)"
         notes.append(f"The reply stopped at {limit}{unanswered}.")
-    elif not has_answer:
+    elif not has_answer and not summary.calls:
         notes.append(f"The model ended its reply{' after thinking,' * has_thought} without an answer.")
     return notes

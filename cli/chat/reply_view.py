@@ -4,11 +4,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol, TextIO
+from typing import TYPE_CHECKING, Protocol, TextIO
 
-from dspark.cli.chat.prompt_progress import PromptBar, is_long
 from dspark.runtime.console import REPORTER, is_screen, printable
 from dspark.runtime.server.client import PromptProgress
+
+if TYPE_CHECKING:
+    from dspark.cli.chat.prompt_progress import PromptBar
+
+LONG_PROMPT_TOKENS = 512
+"""The server reports once per batch of this size, so a shorter prompt has no progress to show."""
 
 
 class Writer(Protocol):
@@ -49,7 +54,9 @@ class ReplyView:
         self.writer.write(printable(text))
 
     def show_progress(self, progress: PromptProgress) -> None:
-        if not self.bar and is_long(progress):
+        if not self.bar and progress.total > LONG_PROMPT_TOKENS:
+            from dspark.cli.chat.prompt_progress import PromptBar
+
             self.close()
             self.bar = PromptBar()
         if self.bar:

@@ -9,13 +9,15 @@ from typing import Any
 
 import platformdirs
 
-from dspark.cli.chat.conversation import Conversation, Dropped, message, well_formed
+from dspark.cli.chat.conversation import Conversation, Dropped, Message, message, tool_result, well_formed
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.files import whole_file, write_error
+from dspark.runtime.server.client import ToolCall
 
 CHAT_FORMAT = "dspark-chat"
-CHAT_VERSION = 1
+CHAT_VERSION = 2
+"""Version 2 adds tool calls. A chat without any is written as version 1, which every release opens."""
 LARGEST_BYTES = 64_000_000
 
 
@@ -69,7 +71,8 @@ def save_chat(path: Path, chat: Conversation) -> None:
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise write_error(path, error) from error
-    data = {"format": CHAT_FORMAT, "version": CHAT_VERSION, "model": chat.model, "think": chat.think}
+    version = CHAT_VERSION if any(turn["role"] == "tool" or "tool_calls" in turn for turn in chat.turns) else 1
+    data = {"format": CHAT_FORMAT, "version": version, "model": chat.model, "think": chat.think}
     if chat.options:
         data["options"] = chat.options
     if chat.dropped.messages:
@@ -96,15 +99,28 @@ def load_chat(path: Path) -> Conversation:
     if not isinstance(data.get("messages"), list):
         raise _unusable(path, 'it has no list of "messages"')
 
-    turns = []
-    for number, entry in enumerate(data["messages"], 1):
-        roles = ("user", "assistant", "system") if number == 1 else ("user", "assistant")
-        if not isinstance(entry, dict) or entry.get("role") not in roles or not isinstance(entry.get("content"), str):
-            raise _unusable(path, f'message {number} needs a "role" ({" or ".join(roles)}) and text as "content"')
-        turns.append(message(entry["role"], entry["content"]))
+    turns = [_message(path, number, entry) for number, entry in enumerate(data["messages"], 1)]
     system = turns.pop(0)["content"] if turns and turns[0]["role"] == "system" else None
     dropped = _dropped(data.get("dropped"), len(turns))
     return Conversation(str(data.get("model") or ""), think, system, tuple(turns), options, dropped)
+
+
+def _message(path: Path, number: int, entry: Any) -> Message:
+    roles = ("user", "assistant", "tool", "system") if number == 1 else ("user", "assistant", "tool")
+    if not isinstance(entry, dict) or entry.get("role") not in roles or not isinstance(entry.get("content"), str):
+        raise _unusable(path, f'message {number} needs a "role" ({" or ".join(roles)}) and text as "content"')
+    if entry["role"] == "tool":
+        if not isinstance(entry.get("tool_call_id"), str):
+            raise _unusable(path, f'message {number} needs text as "tool_call_id"')
+        return tool_result(entry["tool_call_id"], entry["content"])
+    with suppress(TypeError, KeyError):
+        calls = [
+            ToolCall(call["id"], call["function"]["name"], call["function"]["arguments"])
+            for call in entry.get("tool_calls") or ()
+        ]
+        if all(isinstance(part, str) for call in calls for part in call):
+            return message(entry["role"], entry["content"], calls)
+    raise _unusable(path, f'each call of message {number} needs an "id", and a "function" with "name" and "arguments"')
 
 
 def _dropped(fields: Any, n_turns: int) -> Dropped:

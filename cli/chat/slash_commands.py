@@ -1,14 +1,14 @@
 """What each slash command does."""
 
-import glob
 import os
 import shlex
 from contextlib import closing
 from dataclasses import replace
 
-from dspark.cli.chat.attachments import join_message, read_attachment, split_message
+from dspark.cli.chat.attaching import read_attachments
+from dspark.cli.chat.attachments import join_message, split_message
 from dspark.cli.chat.autosave import AUTOMATIC_NAME, Autosave
-from dspark.cli.chat.chat_options import SETTABLE, flag_name
+from dspark.cli.chat.chat_options import SETTABLE, flag_name, preset_values
 from dspark.cli.chat.conversation import Conversation, Dropped, Message
 from dspark.cli.chat.editor import CONTINUATION, PROMPT, PlainEditor, unquoted
 from dspark.cli.chat.interrupts import Interrupts
@@ -21,7 +21,7 @@ from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError, did_you_mean
 
 COMMANDS = {
-    "/file": ("[PATH...|off]", "add text files to your next message"),
+    "/file": ("[PATH...|off]", "add files or folders to your next message"),
     "/retry": ("", "get another reply to your last message"),
     "/edit": ("[TEXT]", "change your last message, and send it again"),
     "/undo": ("", "remove your last message and its reply"),
@@ -30,6 +30,7 @@ COMMANDS = {
     "/system": ("[TEXT|off]", "show, set or remove the system prompt"),
     "/model": ("[MODEL]", "show the model, or go on with another"),
     "/set": ("[NAME VALUE]", "show or change the temperature and other options"),
+    "/tools": ("", "list the tools that the model may call"),
     "/save": ("[NAME]", "save the conversation, under a name or as a .json file"),
     "/load": ("[NAME]", "go on with a saved conversation, or list them"),
     "/stats": ("", "show the last reply's speed, and how full the context is"),
@@ -62,7 +63,7 @@ class SlashCommands:
 
     def run(self, name: str, argument: str) -> None:
         name = "/help" if name in ("/", "/?") else name
-        if argument and name in ("/retry", "/undo", "/clear", "/stats", *LEAVE):
+        if argument and name in ("/retry", "/undo", "/clear", "/stats", "/tools", *LEAVE):
             raise DsparkError(f"{name} takes nothing after it.", "To send this as a message, start with a space.")
         if name not in COMMANDS:
             remedy = "/help lists them. To send this as a message, start with a space."
@@ -113,7 +114,7 @@ class SlashCommands:
             session.attachments = []
         elif argument:
             with self.interrupts.allowed():
-                files = [read_attachment(name, session.connect()[0].context) for name in _file_names(argument)]
+                files = read_attachments(_file_names(argument), session.connect()[0].context)
                 for file, size in zip(files, session.attach(files), strict=True):
                     REPORTER.note(f"Added {file.name} ({size} tokens) to your next message.")
             return
@@ -168,6 +169,9 @@ class SlashCommands:
         with self.interrupts.allowed():
             if argument:
                 self.session.set_options(self.session.options.with_model(_without_quotes(argument)))
+                self.session.conversation = replace(
+                    self.session.conversation, **preset_values(self.session.options.model)
+                )
             name = self.session.connect()[0].name
         REPORTER.note(f"Chatting with {name}." + " To go on with another: /model MODEL" * (not argument))
 
@@ -195,6 +199,16 @@ class SlashCommands:
             return flag_name(name), "random (default)" if name == "seed" else "no limit (default)"
         defaults = self.session.properties()["default_generation_settings"]["params"]
         return flag_name(name), f"{defaults[name]:g} (default)"
+
+    def _tools(self, argument: str) -> None:
+        with self.interrupts.allowed():
+            if not self.session.can_use_tools():
+                raise DsparkError("This model cannot use tools.", "Go on with another: /model MODEL")
+            tools = self.session.toolbox.tools.values() if self.session.toolbox else ()
+        rows = [
+            (tool.full_name, "allowed" if tool.is_allowed else "asks", _preview(tool.description)) for tool in tools
+        ]
+        REPORTER.note(table(rows) if rows else "There are no tools. Name MCP servers in the settings, or with --mcp.")
 
     def _save(self, argument: str) -> None:
         if not (name := _without_quotes(argument) or self.chat_name):
@@ -255,13 +269,9 @@ def _file_names(argument: str) -> list[str]:
     if os.path.exists(os.path.expanduser(argument)):
         return [argument]
     try:
-        words = shlex.split(argument.replace("\\", "/") if os.name == "nt" else argument)
+        return shlex.split(argument.replace("\\", "/") if os.name == "nt" else argument)
     except ValueError:  # an unclosed quote
         return [argument]
-    names = []
-    for word in map(os.path.expanduser, words):
-        names += [word] if os.path.exists(word) else sorted(filter(os.path.isfile, glob.glob(word))) or [word]
-    return names
 
 
 def _as_typed(content: str) -> str:
@@ -285,6 +295,10 @@ def _show_message(turn: Message) -> None:
     if turn["role"] == "user":
         REPORTER.note(PROMPT + _as_typed(turn["content"]).replace("\n", f"\n{CONTINUATION}"))
         return
+    if turn["role"] == "tool":
+        REPORTER.aside(f"  {_preview(turn['content'])}")
+        return
     with closing(ReplyView()) as view:
         view.write(turn["content"])
-    REPORTER.note("")
+    calls = [call["function"] for call in turn.get("tool_calls", ())]
+    REPORTER.note("\n".join(f"Tool call: {call['name']} {call['arguments']}" for call in calls))

@@ -5,7 +5,7 @@ import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from dspark.runtime.errors import DsparkError
@@ -25,6 +25,13 @@ class PromptProgress:
     total: int
 
 
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+    """JSON text."""
+
+
 @dataclass(frozen=True)
 class Summary:
     finish_reason: str
@@ -39,6 +46,11 @@ class Summary:
     stopped: str | None = None
     """Why the server cut the reply, such as "repetition"."""
     thinking_cut: bool = False
+    calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def is_cut(self) -> bool:
+        return self.finish_reason == "length" or self.stopped is not None
 
     @property
     def tokens_per_round(self) -> float:
@@ -101,9 +113,10 @@ class Client:
 
     def chat(self, request: dict[str, Any]) -> Generator[PromptProgress | Text | Summary, None, None]:
         """Streams a reply, with its Summary last. Closing the generator stops the reply."""
+        calls: dict[int, ToolCall] = {}
         with closing(self.stream("/v1/chat/completions", request)) as chunks:
             for chunk in chunks:
-                yield from _events(chunk)
+                yield from _events(chunk, calls)
 
     @contextmanager
     def _response(self, route: str, body: dict[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
@@ -126,7 +139,8 @@ class Client:
                 raise Disconnected("The engine broke off its reply.", "Run the command again.") from error
 
 
-def _events(chunk: dict[str, Any]) -> list[PromptProgress | Text | Summary]:
+def _events(chunk: dict[str, Any], calls: dict[int, ToolCall]) -> list[PromptProgress | Text | Summary]:
+    """Tool calls come in pieces, which are collected in `calls` for the Summary."""
     events: list[PromptProgress | Text | Summary] = []
     if progress := chunk.get("prompt_progress"):
         events.append(PromptProgress(progress["processed"] - progress["cache"], progress["total"] - progress["cache"]))
@@ -134,12 +148,16 @@ def _events(chunk: dict[str, Any]) -> list[PromptProgress | Text | Summary]:
         for key in ("reasoning_content", "content"):
             if text := choice["delta"].get(key):
                 events.append(Text(text, is_thinking=key != "content"))
+        for piece in choice["delta"].get("tool_calls") or ():
+            call, function = calls.get(piece["index"], ToolCall("", "", "")), piece.get("function", {})
+            name, arguments = function.get("name") or call.name, call.arguments + function.get("arguments", "")
+            calls[piece["index"]] = ToolCall(piece.get("id") or call.id, name, arguments)
         if reason := choice.get("finish_reason"):
-            events.append(_summary(reason, chunk))
+            events.append(_summary(reason, chunk, tuple(calls.values())))
     return events
 
 
-def _summary(finish_reason: str, chunk: dict[str, Any]) -> Summary:
+def _summary(finish_reason: str, chunk: dict[str, Any], calls: tuple[ToolCall, ...]) -> Summary:
     timings = chunk["timings"]
     return Summary(
         finish_reason,
@@ -152,6 +170,7 @@ def _summary(finish_reason: str, chunk: dict[str, Any]) -> Summary:
         prompt_seconds=timings["prompt_ms"] / 1000,
         stopped=chunk.get("stopped"),
         thinking_cut=chunk.get("thinking_cut", False),
+        calls=calls,
     )
 
 

@@ -106,6 +106,24 @@ def test_a_running_server_is_used_and_may_stop(engine, small, home, monkeypatch)
         subprocess.run([*DSPARK, "stop"], capture_output=True, check=False)
 
 
+def test_a_shared_server_keeps_an_unsaved_chat_in_memory_only(engine, small, home, monkeypatch):
+    monkeypatch.setenv("DSPARK_HOME", str(home))
+    chat = ("chat", small.target, "--threads", 1, "--max-tokens", 2, "--temperature", 0)
+    dspark("serve", small.target, "--detach", "--port", 0, "--threads", 1)
+    try:
+        dspark(*chat, "-p", "A secret question. " * 40)
+        with Terminal(*chat, "--no-history") as terminal:
+            assert "at http://127.0.0.1:" in terminal.at_prompt().text
+            terminal.enter("Another secret. " * 40)
+            terminal.enter("Why?")
+            assert int(re.search(r"(\d+) reused", terminal.enter("/stats"))[1]) > 128
+        dspark(*chat, "--save", "kept", "-p", "This one may stay. " * 40)
+    finally:
+        subprocess.run([*DSPARK, "stop"], capture_output=True, check=False)
+    assert len(list(home.glob("prompts/*.prompt"))) == 1
+    assert not [file for file in home.rglob("*") if file.is_file() and b"secret" in file.read_bytes()]
+
+
 def test_closing_the_terminal_ends_the_engine(engine, small):
     with Terminal("chat", small.target) as terminal:
         (server,) = psutil.Process(terminal.at_prompt().process.pid).children()

@@ -69,6 +69,22 @@ def test_history_can_be_turned_off(mock, chats, home, config, way):
         terminal.enter("a secret")
     assert not chats.exists() and not (home / "history").exists()
     assert "--prompt-dir" not in mock.requests[-1]["arguments"]
+    assert mock.requests[-1]["store_prompt"] is False
+
+
+def test_only_a_chat_that_is_saved_may_store_its_prompt(mock):
+    for flags, is_stored, may_read in [
+        (["-p", "Hi"], False, False),
+        ([], False, False),
+        (["--save", "work"], True, True),
+        (["--load", "work"], False, True),
+        (["--continue"], True, True),
+        (["--continue", "--no-history"], False, False),
+    ]:
+        dspark("chat", MODEL, *flags, input="piped")
+        request = mock.requests[-1]
+        assert (request.get("store_prompt", True), "--prompt-dir" in request["arguments"]) == (is_stored, may_read)
+        assert "cache_prompt" not in request
 
 
 def test_scripts_save_only_by_name(mock, chats, tmp_path):

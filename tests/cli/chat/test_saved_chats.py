@@ -26,10 +26,17 @@ def test_a_chat_with_options_and_a_file_is_read_and_written_back(tmp_path):
     assert (tmp_path / "again.json").read_bytes() == sample.read_bytes()
 
 
+def test_a_chat_of_version_2_keeps_its_calls(tmp_path):
+    chat = load_chat(sample := ROOT / "tests/formats/chat-v2.json")
+    assert chat.prompt() == json.loads(sample.read_bytes())["messages"]
+    save_chat(tmp_path / "again.json", chat)
+    assert (tmp_path / "again.json").read_bytes() == sample.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"version": 2}, "Upgrade dspark"),
+        ({"version": 3}, "Upgrade dspark"),
         ({"version": "1"}, "whole number"),
         ({"format": None}, '"format"'),
         ({"think": "no"}, "neither true nor false"),
@@ -38,6 +45,8 @@ def test_a_chat_with_options_and_a_file_is_read_and_written_back(tmp_path):
         ({"messages": ["Hi"]}, "message 1 needs"),
         ({"messages": [{"role": "user", "content": None}]}, "message 1 needs"),
         ({"messages": [{"role": "system", "content": "a"}] * 2}, "message 2 needs"),
+        ({"messages": [{"role": "tool", "content": "a"}]}, "tool_call_id"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{"id": "a"}]}]}, "each call of message 1"),
     ],
 )
 def test_a_wrong_chat_is_refused_with_the_reason(tmp_path, change, reason):

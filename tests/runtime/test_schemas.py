@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from dspark.cli.schemas import load_schema
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.schemas import load_schema
 
 SCHEMA = {"type": "object", "properties": {"schema": {"type": "string"}}}
 

@@ -1,0 +1,1 @@
+"""Lets a chat use the tools of MCP servers."""
