@@ -48,24 +48,10 @@ class Question:
     def fields(self) -> list[str]:
         return self.schema_fields or [ANSWER]
 
-    def share_prefix(self, client: Client, prefix: str, slots: int) -> None:
-        """One request for as many replies as there are slots computes its prompt once, and leaves it in them all.
-
-        It also shows a fault that every row would have, such as a schema that the server refuses.
-        """
-        request = self._request(prefix or ".") | {"n": slots, "max_tokens": 1}
-        try:
-            list(client.stream("/v1/chat/completions", request))
-        except ContextFull as error:
-            raise DsparkError(
-                f"Without any row, the prompt has {error.tokens} tokens, and the context holds {error.context}.",
-                "Shorten the template or the system prompt, or raise --ctx.",
-            ) from error
-
     def ask(self, client: Client, prompt: str) -> Answer:
         """Raises only if the server is gone, which is not the row's fault."""
         try:
-            with closing(client.chat(self._request(prompt))) as stream:
+            with closing(client.chat(self.request(prompt))) as stream:
                 events = list(stream)
         except Disconnected:
             raise
@@ -76,7 +62,7 @@ class Question:
         text = "".join(event.text for event in events if isinstance(event, Text) and not event.is_thinking)
         return self._answer(text.strip(), next(event for event in events if isinstance(event, Summary)))
 
-    def _request(self, prompt: str) -> dict[str, Any]:
+    def request(self, prompt: str) -> dict[str, Any]:
         texts = ({"system": self.system} if self.system else {}) | {"user": prompt}
         request = self.options | {
             # Bytes that are not UTF-8 reach Python as lone surrogates, which the server's parser refuses.

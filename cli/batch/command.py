@@ -1,6 +1,7 @@
 """The batch command: its flags, and what it tells the user."""
 
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from dspark.cli.batch.answers import Question
 from dspark.cli.batch.inputs import open_input
 from dspark.cli.batch.journal import Journal, open_journal
 from dspark.cli.batch.outputs import check_output, start_output
+from dspark.cli.batch.prefix import share_prefix
 from dspark.cli.batch.running import ROWS_TOGETHER, Job, Writer, settings_for_rows
 from dspark.cli.batch.template import Template
 from dspark.runtime.console import REPORTER
@@ -71,7 +73,7 @@ def batch(
         journal.read_input(job.source.rows())
         if not journal.total:
             raise DsparkError(f"{source} has no rows.", "The first row of a CSV file names the columns.")
-        job.template.check(job.source.template_columns, source)
+        job.template.match(job.source.template_columns, source)
         if journal.is_finished(identity):
             REPORTER.note(f"{output} already has all {journal.total} answers. To start over, delete it.")
             return
@@ -111,15 +113,16 @@ def _identity(job: Job, settings: RunSettings) -> dict[str, object]:
 @contextmanager
 def _writing(job: Job, journal: Journal, path: Path) -> Iterator[Writer]:
     # For half a surrogate pair, which JSON input can hold, this writes the escape that it came as.
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        writer = Writer(journal, file, start_output(path, file, job.question.fields, job.source))
-        try:
-            writer.catch_up()
-            yield writer
-        finally:
+    file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    writer = Writer(journal, file, start_output(path, file, job.question.fields, job.source))
+    try:
+        writer.catch_up()
+        yield writer
+    finally:
+        with file:  # if this fails, as on a full disk, the journal stays as after a kill
             file.flush()
             os.fsync(file.fileno())
-            journal.end(is_finished=writer.written == journal.total and not writer.failed)
+        journal.end(is_finished=writer.written == journal.total and not writer.failed)
 
 
 def _answer_rest(job: Job, writer: Writer, settings: RunSettings, parallel: int, done: int) -> float:
@@ -127,11 +130,13 @@ def _answer_rest(job: Job, writer: Writer, settings: RunSettings, parallel: int,
     journal = writer.journal
     slots = min(parallel, journal.total - done)
     with (
-        reuse_or_start(settings_for_rows(settings, slots), REPORTER, may_share=False) as (_, server),
+        tempfile.TemporaryDirectory() as folder,
+        reuse_or_start(settings_for_rows(settings, slots, Path(folder)), REPORTER, may_share=False) as (launch, server),
         REPORTER.task(f"Answering {_rows(journal.total)}", journal.total) as update,
     ):
         began = time.perf_counter()
         update(done)
+        share_prefix(server.client, job.question, job.template.prefix, slots, launch.context, Path(folder))
         for answers in job.answers(journal.unanswered(), server.client, slots):
             journal.record(answers)
             writer.catch_up()

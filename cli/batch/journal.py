@@ -105,6 +105,12 @@ class Journal:
 
     def end(self, is_finished: bool) -> None:
         """Notes how the output was left. A finished batch keeps no second copy of its answers."""
+        if not self._database.execute("SELECT 1 FROM answers LIMIT 1").fetchone():
+            # Nothing is worth keeping, and the command that corrects a mistake should not find its way blocked.
+            self._output.unlink()
+            with self._database:
+                self._database.execute("DELETE FROM facts")
+            return
         facts = {"output hash": sha256_of(self._output)} | ({"finished rows": self._rows_hash} if is_finished else {})
         with self._database:
             self._database.executemany("INSERT INTO facts VALUES (?, ?)", facts.items())
@@ -141,9 +147,8 @@ def open_journal(output: Path) -> Iterator[Journal]:
             journal = Journal(database, output)
             try:
                 yield journal
-            except DsparkError:
+            finally:
                 is_unused = journal.is_unused
-                raise
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise DsparkError(f"Another batch is writing {output}.", "Wait for it, or stop it.") from error

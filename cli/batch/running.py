@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TextIO
 
 from dspark.cli.batch.answers import Answer, Question
@@ -22,11 +23,10 @@ WAITING_ROWS = 2
 """In the server's queue, so that a slot which comes free misses no step."""
 
 
-def settings_for_rows(settings: RunSettings, slots: int) -> RunSettings:
+def settings_for_rows(settings: RunSettings, slots: int, slot_folder: Path) -> RunSettings:
     """In a full step, a guessed token only takes the place of a real one. A draft that the user named is kept."""
-    return replace(
-        settings, parallel=slots, no_draft=settings.no_draft or (slots >= TILE_TOKENS and not settings.draft)
-    )
+    no_draft = settings.no_draft or (slots >= TILE_TOKENS and not settings.draft)
+    return replace(settings, parallel=slots, no_draft=no_draft, slot_folder=slot_folder)
 
 
 @dataclass
@@ -61,7 +61,6 @@ class Job:
 
     def answers(self, rows: Iterator[tuple[int, Row]], client: Client, slots: int) -> Iterator[dict[int, Answer]]:
         """By the rows' numbers, as they come."""
-        self.question.share_prefix(client, self.template.prefix, slots)
         pool, running = ThreadPoolExecutor(slots + WAITING_ROWS), dict[Future[Answer], int]()
         try:
             for number, row in rows:

@@ -63,6 +63,7 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
         may_quantize_kv=settings.kv_type == KvType.auto,
         prompt_cache=_prompt_folder(settings, reporter) if settings.keeps_prompts else None,
+        slot_folder=settings.slot_folder,
         idle_seconds=settings.idle,
         origins=settings.origins,
         embedding=embedding,

@@ -1,6 +1,7 @@
 """What a user chooses about how a model runs."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from dspark.runtime.errors import DsparkError
@@ -33,6 +34,8 @@ class RunSettings:
     """Arguments for llama-server."""
     keeps_prompts: bool = False
     """Whether the state of prompts goes to disk, where a later server finds it."""
+    slot_folder: Path | None = None
+    """Where the /slots route keeps the states that it saves."""
     may_embed: bool = False
     """Whether the model may be one that gives embeddings, and no replies."""
     auto_ctx: int = AUTO_CONTEXT

@@ -69,6 +69,7 @@ class Launch:
     may_quantize_kv: bool = False
     """Whether Q8_0 may take the place of an F16 cache that does not fit."""
     prompt_cache: Path | None = None
+    slot_folder: Path | None = None
     idle_seconds: int | None = None
     origins: Sequence[str] = ()
     web_app: Path | None = None
@@ -196,6 +197,7 @@ def _shared_flags(launches: Sequence[Launch]) -> list[str]:
     flags += ["--cache-ram", "0", "--no-cache-idle-slots"]
     for flag, value in (
         ("--prompt-dir", launch.prompt_cache),
+        ("--slot-save-path", launch.slot_folder),
         ("--sleep-idle-seconds", launch.idle_seconds),
     ):
         flags += [flag, str(value)] if value else []

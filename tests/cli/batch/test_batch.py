@@ -46,8 +46,8 @@ def lines(name="out.jsonl"):
 
 
 def prompts(mock):
-    """Those of the rows. The request that shares the prefix has `n`."""
-    return [request["messages"][-1]["content"] for request in mock.requests if "n" not in request]
+    """Those of the rows. The request that shares the prefix names its slot."""
+    return [request["messages"][-1]["content"] for request in mock.requests if "id_slot" not in request]
 
 
 def has_asked(mock, prompt):
@@ -76,7 +76,7 @@ def test_answers_come_beside_their_rows_and_in_their_order(mock):
     assert table() == [["id", "word", "answer", "error"], *([word[1:], word, word.upper(), ""] for word in words)]
 
     first, *rest = mock.requests
-    assert ([message["content"] for message in first["messages"]], first["n"]) == (["Be brief.", "Say "], 16)
+    assert [message["content"] for message in first["messages"]] == ["Be brief.", "Say "]
     assert {(request["store_prompt"], request["temperature"]) for request in rest} == {(False, 0)}
     flags = " ".join(first["arguments"])
     assert "--parallel 16" in flags and "--prompt-dir" not in flags and "--spec-type" not in flags

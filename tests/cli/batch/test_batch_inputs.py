@@ -62,11 +62,17 @@ def test_a_template_fills_in_each_column_once():
     assert template.fill({"price: net": [1.5], "a.b": "{none}", "none": None}) == 'As {"a": 1}: [1.5] {none} {none}'
 
 
+def test_a_columns_case_counts_only_where_it_tells_two_apart():
+    template, cells = Template("{review} {id} {ID}"), {"Review": "Good", "id": 1, "ID": 2}
+    template.match(cells, "in.csv")
+    assert template.fill(cells) == "Good 1 2"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [("Sum up.", "names no column"), ("{reviw}", "Did you mean review"), ('{review} as {"a": 1}', "write {{ or }}")],
 )
 def test_a_mistake_in_a_template_lists_the_columns(text, message):
     with pytest.raises(DsparkError, match=message) as caught:
-        Template(text).check(["id", "review"], "in.csv")
+        Template(text).match(["id", "review"], "in.csv")
     assert "{id}, {review}" in str(caught.value)
