@@ -151,7 +151,8 @@ BY_CLASS = {
 def architecture_of(checkpoint: Checkpoint) -> Llama:
     if checkpoint.architecture not in BY_CLASS:
         raise DsparkError(
-            f"{checkpoint.folder} holds a {checkpoint.architecture}, and a target must be one of: {', '.join(BY_CLASS)}.",
+            f"{checkpoint.folder} holds a {checkpoint.architecture}, and a target must be one of: {', '.join(BY_CLASS)}. "
+            "An embedding model or a reranker must be a BERT or an XLM-RoBERTa.",
             USE_STOCK_CONVERTER,
         )
     return BY_CLASS[checkpoint.architecture](checkpoint.config)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.draft import Target, plan_draft
+from dspark.convert.encoders.bert import ENCODERS
 from dspark.convert.omissions import warn_of_omissions
 from dspark.convert.target import plan_target
 from dspark.convert.writer import FILE_TYPES, write
@@ -38,7 +39,9 @@ def check_output(output: Path, target: Path | None = None) -> None:
 
 
 def default_type(checkpoint: Checkpoint) -> str:
-    return "w4" if checkpoint.is_draft or checkpoint.is_quantized else "q8_0"
+    if checkpoint.is_draft or checkpoint.is_quantized:
+        return "w4"
+    return "f16" if checkpoint.architecture in ENCODERS else "q8_0"
 
 
 def convert(
@@ -52,8 +55,9 @@ def convert(
 ) -> None:
     """Writes `output` whole, or not at all.
 
-    Without `file_type`, AWQ checkpoints and drafts become w4, and others q8_0. A draft needs its `target`, a checkpoint
-    folder or a GGUF file. `source` is recorded in the file, as `repo@revision`; it defaults to the folder's name.
+    Without `file_type`, AWQ checkpoints and drafts become w4, encoders f16, and others q8_0. A draft needs its `target`,
+    a checkpoint folder or a GGUF file. `source` is recorded in the file, as `repo@revision`; it defaults to the folder's
+    name.
     """
     checkpoint = Checkpoint(folder)
     file_type = file_type or default_type(checkpoint)

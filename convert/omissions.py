@@ -2,6 +2,7 @@
 
 from dspark.convert.adapters import warn_of_adapter
 from dspark.convert.checkpoint import Checkpoint, name_some
+from dspark.convert.config import Config
 from dspark.convert.writer import Plan
 from dspark.runtime.progress import Reporter
 
@@ -13,7 +14,20 @@ def warn_of_omissions(checkpoint: Checkpoint, plan: Plan, reporter: Reporter) ->
         read = sorted({tensor.file.name for tensor in checkpoint.tensors.values()})
         reporter.note(f"Warning: {name_some(unread)} in {folder} is left out. The weights come from {name_some(read)}.")
 
-    base = plan.fields[f"{plan.architecture}.rope.freq_base"]
+    if base := plan.fields.get(f"{plan.architecture}.rope.freq_base"):
+        _warn_of_rope_base(config, base, reporter)
+
+    if checkpoint.is_draft:
+        if copies := [name for name in ("embed_tokens.weight", "lm_head.weight") if name in checkpoint.tensors]:
+            reporter.note(f"The draft's copy of {' and '.join(copies)} is left out, because it uses its target's.")
+    elif config.get("auto_map"):
+        reporter.note(
+            f"Warning: {config.path} names code of its own (auto_map), which dspark does not run. "
+            f"The model is converted as a standard {checkpoint.architecture}."
+        )
+
+
+def _warn_of_rope_base(config: Config, base: float, reporter: Reporter) -> None:
     places = (config, *map(config.section, ("rope_parameters", "rope_scaling", "dflash_config")))
     declared = [place.get("rope_theta") for place in places if place.get("rope_theta") is not None]
     if not declared:
@@ -24,13 +38,4 @@ def warn_of_omissions(checkpoint: Checkpoint, plan: Plan, reporter: Reporter) ->
     elif others := [value for value in declared if value != base]:
         reporter.note(
             f"Warning: {config.path} gives rope_theta as both {others[0]} and {base:.0f}. The latter is used."
-        )
-
-    if checkpoint.is_draft:
-        if copies := [name for name in ("embed_tokens.weight", "lm_head.weight") if name in checkpoint.tensors]:
-            reporter.note(f"The draft's copy of {' and '.join(copies)} is left out, because it uses its target's.")
-    elif config.get("auto_map"):
-        reporter.note(
-            f"Warning: {config.path} names code of its own (auto_map), which dspark does not run. "
-            f"The model is converted as a standard {checkpoint.architecture}."
         )

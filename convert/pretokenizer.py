@@ -34,10 +34,10 @@ NAMES: dict[tuple[str | None, ...], str] = {
 """llama.cpp's name for each sequence of patterns that text is split on."""
 
 
-def _steps(node: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+def steps_of(node: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     if not node:
         return []
-    return [step for child in node[key] for step in _steps(child, key)] if node["type"] == "Sequence" else [node]
+    return [step for child in node[key] for step in steps_of(child, key)] if node["type"] == "Sequence" else [node]
 
 
 def _escaped(pattern: str) -> str:
@@ -61,11 +61,11 @@ def _patterns(step: dict[str, Any]) -> list[str | None]:
 
 def recognise(tokenizer: dict[str, Any], path: Path, reporter: Reporter) -> str:
     remedy = f"dspark knows byte-level BPE with these pre-tokenizers: {', '.join(NAMES.values())}, dbrx."
-    steps = _steps(tokenizer.get("pre_tokenizer"), "pretokenizers")
+    steps = steps_of(tokenizer.get("pre_tokenizer"), "pretokenizers")
     if tokenizer["model"].get("type", "BPE") != "BPE" or not any(step["type"] == "ByteLevel" for step in steps):
         raise DsparkError(f"{path} has an unknown pre-tokenizer: it is not byte-level BPE.", remedy)
 
-    normalizers = [step["type"] for step in _steps(tokenizer.get("normalizer"), "normalizers")]
+    normalizers = [step["type"] for step in steps_of(tokenizer.get("normalizer"), "normalizers")]
     if normalizers == ["NFC"]:
         reporter.note(
             f"llama.cpp skips the NFC normalizer of {path}, which matters only for text with separate accents."

@@ -10,6 +10,7 @@ from dspark.convert import awq
 from dspark.convert.architectures import USE_STOCK_CONVERTER, Llama, architecture_of
 from dspark.convert.awq import AwqWeights
 from dspark.convert.checkpoint import Checkpoint
+from dspark.convert.encoders.bert import ENCODERS, plan_encoder
 from dspark.convert.encodings import BY_NAME, F32, Q5_0, Q8_0, W4, W6, Encoding, first_fitting
 from dspark.convert.sampling import sampling_fields
 from dspark.convert.tokenizer import tokenizer_fields
@@ -38,6 +39,8 @@ def _shares_head(checkpoint: Checkpoint, model: Llama) -> bool:
 
 
 def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, reporter: Reporter) -> Plan:
+    if checkpoint.architecture in ENCODERS:
+        return plan_encoder(checkpoint, file_type, head)
     model = architecture_of(checkpoint)
     size = model.size
     awq.check_quantization(checkpoint)

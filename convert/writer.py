@@ -24,6 +24,8 @@ from dspark.runtime.progress import Reporter
 
 CHUNK_VALUES = 1 << 20
 MAX_THREADS = 8
+VALUE_TYPES: dict[type, gguf.GGUFValueType] = {int: gguf.GGUFValueType.UINT32, bytes: gguf.GGUFValueType.ARRAY}
+"""gguf's own choices would be a signed number and a string."""
 FILE_TYPES = {
     "w4": 88,
     "portable": gguf.LlamaFileType.MOSTLY_Q5_0.value,
@@ -117,8 +119,7 @@ def write_gguf(
         closing(_encoded(tensors)) as chunks,
     ):
         for key, value in fields.items():
-            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
+            writer.add_key_value(key, value, VALUE_TYPES.get(type(value)) or gguf.GGUFValueType.get_type(value))
         for tensor in tensors:
             # gguf writes any type id, provided that it is not asked to work out a shape from bytes.
             type_id = cast(gguf.GGMLQuantizationType, tensor.encoding.type_id)

@@ -1,0 +1,1 @@
+"""Converts models of the BERT family, which give embeddings or rank texts."""
