@@ -94,7 +94,9 @@ class CsvInput(Input):
             separator, lines = max(NO_SEPARATOR + choices, key=unquoted.count), itertools.chain([first], file)
         self.separator = "," if separator == NO_SEPARATOR else separator
 
-        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), skipped + 1
+        # Spaces after a separator are part of the cell, unless the header has them too.
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
+        line = skipped + 1
         try:
             for cells in reader:
                 while cells and not cells[-1].strip():

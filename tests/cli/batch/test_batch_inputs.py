@@ -36,6 +36,10 @@ def test_one_column_keeps_its_commas(tmp_path):
     assert read(tmp_path / "in.csv", "text\nYes, please; thanks\n")[0][0].cells == {"text": "Yes, please; thanks"}
 
 
+def test_a_cell_keeps_its_indentation(tmp_path):
+    assert read(tmp_path / "in.csv", "id,code\n1,    pass\n")[0][0].cells["code"] == "    pass"
+
+
 def test_a_row_with_too_many_cells_names_its_line(tmp_path):
     rows, _ = read(tmp_path / "in.csv", 'id,text\n1,"a\nb"\n\n2,Yes, please\n')
     assert rows[0].fault is None and rows[1].fault.startswith("Line 5 has 3 cells")
