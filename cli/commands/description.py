@@ -12,7 +12,7 @@ from dspark.runtime.launch.prepare import context_for, draft_for
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE, check_files_match
-from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, embedding_of
+from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
 from dspark.runtime.modelfile.footprint import bits_per_weight, count_weights
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.modelfile.kinds import require_runnable
@@ -62,7 +62,7 @@ class Description:
     """None stands for what does not apply, or is not known before the model is here."""
 
     model: str
-    kind: Literal["chat", "embedding", "draft"] | None = None
+    kind: Literal["chat", "embedding", "reranker", "draft"] | None = None
     weights: Weights | None = None
     context: int | None = None
     context_limit: int | None = None
@@ -75,8 +75,8 @@ class Description:
     download_bytes: int | None = None
 
 
-def describe(argument: str, settings: RunSettings) -> Description:
-    model = find_model(argument, reporter=REPORTER)
+def describe(settings: RunSettings) -> Description:
+    model = find_model(settings.model, reporter=REPORTER)
     draft = draft_for(model, settings)
     found = Description(model.name, draft=draft and Draft(draft.name))
     if _is_ready(model.source, model.target):
@@ -108,14 +108,17 @@ def _add_file(found: Description, model: Model, draft: Source | None, settings: 
     file = stored_gguf(model.source, target=model.target, reporter=REPORTER)
     header = read_header(file)
     found.weights = _weights(file, header)
-    found.kind = "draft" if found.weights.is_dspark_draft else "embedding" if embedding_of(header) else "chat"
+    if embedding := embedding_of(header):
+        found.kind = "reranker" if embedding == Embedding.reranker else "embedding"
+    else:
+        found.kind = "draft" if found.weights.is_dspark_draft else "chat"
     if found.kind != "chat":
         found.draft = None
     if found.kind == "draft":
         return
 
     draft_file = None
-    if found.kind == "embedding":
+    if embedding:
         settings = replace(settings, auto_ctx=EMBEDDING_CONTEXT)
     elif draft and _is_ready(draft, model.source):
         draft_file = stored_draft(draft, model.source, reporter=REPORTER)

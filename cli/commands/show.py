@@ -17,7 +17,7 @@ def show(
     settings_for: options.SettingsFor, model: options.ModelArgument = DEFAULT_MODEL, as_json: JsonOption = False
 ) -> None:
     """Show a model's type, context, draft, template features and memory. Downloads no model."""
-    found = describe(model, settings_for(model))
+    found = describe(settings_for(model))
     if as_json:
         print_json(asdict(found))
     else:
@@ -62,8 +62,8 @@ def _draft(draft: Draft) -> str:
 
 
 def _why_no_draft(found: Description) -> str:
-    if found.kind == "embedding":
-        return "none, as it is an embedding model"
+    if found.kind != "chat":
+        return f"none, as it is {'a reranker' if found.kind == 'reranker' else 'an embedding model'}"
     return "none, so it drafts by n-gram lookup" if found.lookup else "none"
 
 

@@ -41,6 +41,8 @@ def test_the_lock_pins_every_file_of_all_but_three_checkpoints():
         assert all(pin.size and re.fullmatch("[0-9a-f]{64}", pin.sha256) for pin in entry.files.values()), name
         if name not in lock.incomplete and [Path(file).suffix for file in entry.files] != [".gguf"]:
             needed = {"config.json"} if name in drafts else {"config.json", "tokenizer.json", "tokenizer_config.json"}
+            if "modules.json" in entry.files or entry.repo.startswith("cross-encoder/"):
+                needed.remove("tokenizer_config.json")  # an encoder has no chat template
             assert needed <= entry.files.keys(), name
             shards = [re.fullmatch(r"model(?:-\d+-of-(\d+))?\.safetensors", file) for file in entry.files]
             assert {int(shard[1] or 1) for shard in shards if shard} == {len(list(filter(None, shards)))}, name

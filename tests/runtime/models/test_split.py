@@ -41,7 +41,7 @@ def parts(whole, tmp_path):
 
 
 def described(path):
-    return describe(str(path), run_settings(str(path)))
+    return describe(run_settings(str(path)))
 
 
 def test_it_counts_whole_by_its_first_part_its_folder_or_a_link(whole, parts, tmp_path):
