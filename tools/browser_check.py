@@ -1,8 +1,13 @@
-"""Sends a message through the chat app in headless Chromium, and checks that the reply streams. Needs playwright."""
+"""Checks the chat app in headless Chromium: a streamed reply from real models, then tests/browser/ on scripted ones.
+
+Needs playwright, and the `test` extra.
+"""
 
 import argparse
+import os
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,11 +15,13 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 from dspark.runtime.console import REPORTER
+from dspark.runtime.engine.web_app import build_app
 from dspark.runtime.launch.serving import prepare_serving
 from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.launch.start import start
 from dspark.runtime.server.process import LOOPBACK
 
+ROOT = Path(__file__).parent.parent
 OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -49,14 +56,7 @@ def converse(page: Any, url: str, key: str | None) -> list[str]:
     return list(page.evaluate("[...seen]"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=["demo"])
-    parser.add_argument("--api-key-file", type=Path)
-    parser.add_argument("--browser", default=shutil.which("chromium"), help="the default is chromium on PATH")
-    parser.add_argument("--screenshot", type=Path)
-    arguments = parser.parse_args()
-
+def check_streaming(arguments: argparse.Namespace) -> None:
     runs = [run_settings(model) for model in arguments.models]
     launches, address = prepare_serving(
         runs,
@@ -83,6 +83,23 @@ def main() -> None:
     print("\n".join(stages))
     if outside := {url for url in asked if url.startswith("http") and not url.startswith(server.client.url)}:
         sys.exit(f"The app asked other hosts for: {', '.join(sorted(outside))}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["demo"])
+    parser.add_argument("--api-key-file", type=Path)
+    parser.add_argument("--browser", default=shutil.which("chromium"), help="the default is chromium on PATH")
+    parser.add_argument("--screenshot", type=Path)
+    parser.add_argument("-k", metavar="EXPRESSION", help="run only these tests, as pytest chooses them")
+    arguments = parser.parse_args()
+
+    if not arguments.k:
+        check_streaming(arguments)
+    command = [sys.executable, "-m", "pytest", "-o", "pythonpath=tests tools", "tests/browser/chat_app.py"]
+    variables = {"CHAT_APP": str(build_app(REPORTER)), "BROWSER_PROGRAM": arguments.browser or ""}
+    result = subprocess.run([*command, "-k", arguments.k or ""], cwd=ROOT, env=os.environ | variables, check=False)
+    sys.exit(result.returncode)
 
 
 if __name__ == "__main__":

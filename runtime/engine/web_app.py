@@ -1,5 +1,6 @@
-"""llama.cpp's chat app for the browser, built from the pinned source and its lock file with the user's Node.js."""
+"""llama.cpp's chat app for the browser, built from the pinned source, its lock file and our patches with the user's Node.js."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -14,6 +15,9 @@ from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.progress import SILENT, Reporter
 
 APP_SOURCE = Path("ui", "apps", "chat")
+APP_PATCHES = paths.PATCHES / "app"
+INSTALL = ("ci", "--include=dev", "--legacy-peer-deps", "--no-audit", "--no-fund")
+"""Without --legacy-peer-deps, npm 10 refuses the lock file for lacking optional peers, which npm 11 left out."""
 OLDEST_NODE = (22, 17)
 """The most that a package in the app's lock file asks for."""
 WORK_BYTES = 1_500_000_000
@@ -30,7 +34,12 @@ def ready_made_app() -> Path | None:
 
 
 def app_folder() -> Path:
-    return paths.home() / "engines" / f"ui-{short_hash(load_lockfile().engine.sha256)}"
+    changes = [file.read_bytes() for file in (*_our_files("*.ts"), *_our_files("*.patch"))]
+    return paths.home() / "engines" / f"ui-{short_hash(load_lockfile().engine.sha256, changes)}"
+
+
+def _our_files(pattern: str) -> list[Path]:
+    return sorted(APP_PATCHES.glob(pattern))
 
 
 def build_app(reporter: Reporter = SILENT) -> Path:
@@ -50,14 +59,32 @@ def build_app(reporter: Reporter = SILENT) -> Path:
         log.write_bytes(b"")
         try:
             unpack_source(archive, pin, _of_any_length(work))
-            _run_npm(npm, ["ci", "--include=dev", "--no-audit", "--no-fund"], work, log)
+            _patch(work)
+            _run_npm(npm, INSTALL, work, log)
             _run_npm(npm, ["run", "build"], work, log)
+            # sw.js is a worker that removes itself. Under this name, it replaces the one of an earlier release.
+            shutil.copyfile(work / "dist" / "sw.js", work / "dist" / "service-worker.js")
             shutil.copyfile(work / "LICENSE", work / "dist" / "LICENSE")
             shutil.rmtree(folder, ignore_errors=True)
             (work / "dist").replace(folder)
         finally:
             shutil.rmtree(_of_any_length(work), ignore_errors=True)
     return folder
+
+
+def _patch(work: Path) -> None:
+    import patch_ng
+
+    logging.getLogger("patch_ng").setLevel(logging.CRITICAL)
+    for file in _our_files("*.ts"):
+        shutil.copyfile(file, work / APP_SOURCE / "src" / "lib" / file.name)
+    for patch in _our_files("*.patch"):
+        changes = patch_ng.fromfile(str(patch))
+        if not changes or not changes.apply(root=str(work)):
+            raise DsparkError(
+                f"The patch {patch.name} does not apply to the pinned chat app.",
+                "Reinstall dspark. If you are moving the pin, see patches/app/README.md.",
+            )
 
 
 def _of_any_length(folder: Path) -> Path:

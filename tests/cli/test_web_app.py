@@ -1,6 +1,7 @@
 """The page at /, and --ui with a stand-in for Node.js. tools/browser_check.py runs the real app."""
 
 import os
+import shutil
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from harness import refusal, request, served, wait_for
 import dspark
 from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
+from dspark.runtime.engine import web_app
 from dspark.runtime.engine.web_app import FOLDER_IN_WHEEL, app_folder
 from dspark.runtime.launch.serving import prepare_serving
 from dspark.runtime.launch.settings import RunSettings
@@ -17,14 +19,18 @@ from dspark.runtime.launch.settings import RunSettings
 NPM = """
 import os, pathlib, sys
 assert pathlib.Path("package-lock.json").is_file()
+assert "#lib/dspark.ts" in pathlib.Path("src/lib/services/chat.service.ts").read_text(encoding="utf-8")
+assert pathlib.Path("src/lib/dspark.ts").is_file()
 with open(os.environ["CALLS"], "a") as calls:
-    print(*sys.argv[1:3], file=calls)
+    print(*sys.argv[1:4], file=calls)
 if sys.argv[1] == os.environ.get("FAILING"):
     sys.exit("npm error network unreachable")
 if sys.argv[1] == "run":
     (assets := pathlib.Path(os.environ["LLAMA_UI_OUT_DIR"], "_app", "immutable")).mkdir(parents=True)
     (assets / "app.js").write_text("script")
     (assets.parents[1] / "index.html").write_text("the app")
+    (assets.parents[1] / "service-worker.js").write_text("a worker that stays")
+    (assets.parents[1] / "sw.js").write_text(pathlib.Path("static/sw.js").read_text())
 """
 
 
@@ -71,10 +77,11 @@ def test_the_app_is_built_once_and_opened_and_only_its_own_page_gets_in(programs
     with served(small.target, "--ui") as (_, url):
         key = {"Authorization": "Bearer secret"}
         assert request(f"{url}/_app/immutable/app.js") == "script"
+        assert "unregister()" in request(f"{url}/service-worker.js")
         assert refusal_of(f"{url}/props", None, {"Origin": url})[0] == 401
         assert request(f"{url}/props", None, key | {"Origin": url})["ui"]
         assert refusal_of(f"{url}/props", None, key | {"Origin": "http://127.0.0.1:3000"})[0] == 403
-    assert (programs / "calls").read_text().splitlines() == ["ci --include=dev", "run build"]
+    assert (programs / "calls").read_text().splitlines() == ["ci --include=dev --legacy-peer-deps", "run build"]
 
 
 def test_python_serves_the_app_and_opens_no_browser(programs, small):
@@ -90,6 +97,14 @@ def test_a_failed_build_names_its_cause_and_leaves_no_app(programs, small, monke
 
     write_program(programs / "node", "print('v20.20.2')")
     assert "Node.js 22.17 or newer" in refusal("serve", small.target, "--port", 0, "--ui")
+
+
+def test_a_changed_patch_makes_another_app(tmp_path, monkeypatch):
+    before = app_folder()
+    monkeypatch.setattr(web_app, "APP_PATCHES", shutil.copytree(web_app.APP_PATCHES, tmp_path / "app"))
+    assert app_folder() == before
+    next((tmp_path / "app").glob("*.patch")).write_text("changed")
+    assert app_folder() != before
 
 
 def test_a_wheels_app_is_served_unless_it_is_turned_off(programs, small, monkeypatch):
