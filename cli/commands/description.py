@@ -78,7 +78,7 @@ class Description:
 def describe(settings: RunSettings) -> Description:
     model = find_model(settings.model, reporter=REPORTER)
     draft = draft_for(model, settings)
-    found = Description(model.name, draft=draft and Draft(draft.name))
+    found = Description(model.name, draft=Draft(draft.name) if draft else None)
     if _is_ready(model.source, model.target):
         _add_file(found, model, draft, settings)
     if isinstance(model.source, HubSource):

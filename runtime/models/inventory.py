@@ -71,7 +71,7 @@ def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
             return Stored(label, READY_FILE, file, (file,), pinned.repo)
         found = next(filter(None, map(CACHED_REPOSITORY.fullmatch, file.readlink().parts)), None)
         is_ours = found and found[2][:80] == label
-        return Stored(repo := f"{found[1]}/{found[2]}", READY_FILE, file, (file,), repo) if found and is_ours else None
+        return Stored(name := f"{found[1]}/{found[2]}", READY_FILE, file, (file,), name) if found and is_ours else None
     try:
         fields = read_header(file, brief=True).fields
         if not {"dspark.source", "dspark.type"} <= fields.keys():
