@@ -112,3 +112,20 @@ def test_each_name_of_a_server_has_its_own_sampling_and_is_shared_by_it(engine, 
             reply = request(f"{url}/completion", {"model": name, "prompt": "Hi", "n_predict": 1})
             assert reply["generation_settings"]["temperature"] == temperature
         assert [shared_with("cold"), shared_with(str(MODEL))] == ["cold", "target-v1"]
+
+
+def test_a_served_preset_has_its_system_prompt_and_schema(engine, small, config):
+    config.with_name("answer.json").write_text(json.dumps(SCHEMA))
+    config.write_text(f"[presets.judge]\nmodel = '{small.target}'\nsystem = 'Décide; # well.'\nschema = 'answer.json'")
+    with served("judge", small.target) as (_, url):
+        judged, plain = (
+            {"model": name, "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 40}
+            for name in ("judge", "target")
+        )
+        assert "Décide; # well." in request(f"{url}/apply-template", judged)["prompt"]
+        assert "Décide" not in request(f"{url}/apply-template", plain)["prompt"]
+        answer = request(f"{url}/v1/chat/completions", judged)["choices"][0]["message"]["content"]
+        assert json.loads(answer) in SCHEMA["enum"]
+
+        settings = run_settings(str(small.target), threads=1)
+        assert find_server(unplaced_launch(settings), settings, SILENT)[1].client.model == "target"
