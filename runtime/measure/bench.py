@@ -17,6 +17,8 @@ from dspark.runtime.measure.baseline_tuning import WARM_UP, Trial, choose_settin
 from dspark.runtime.measure.peers import Peer, PeerRefusal
 from dspark.runtime.measure.prompts import TEMPERATURES, Prompt, Question, questions
 from dspark.runtime.measure.timing import Reply, filler_tokens, first_token, prompt_speed, timed_reply
+from dspark.runtime.modelfile.footprint import embedding_bytes
+from dspark.runtime.modelfile.parts import model_bytes
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.client import Client, Disconnected
@@ -232,7 +234,8 @@ def _files(entry: Entry) -> list[Path]:
 
 def _memory_needed(entry: Entry) -> int:
     """Our two servers map the same weights, unless a GPU holds them. Stock keeps a repacked copy of its own."""
-    ours = 2 * memory_needed(entry.launch) - (0 if entry.launch.gpu else entry.launch.target.stat().st_size)
+    shared = 0 if entry.launch.gpu else model_bytes(entry.launch.target) - embedding_bytes(entry.launch.target)
+    ours = 2 * memory_needed(entry.launch) - shared
     return ours + (ours if entry.stock else 0)
 
 
