@@ -101,7 +101,7 @@ class Apis:
         (file,) = self.prompts.iterdir()
         logged = file.read_text(encoding="utf-8")  # as tokens, if a message could have spelt a special one
         if logged.startswith("["):
-            return request(f"{self.url}/detokenize", {"tokens": json.loads(logged)})["content"]
+            return request(f"{self.url}/detokenize", {"model": "test", "tokens": json.loads(logged)})["content"]
         return logged
 
     def refusal(self, route, turns=(ASK,), **fields):

@@ -180,6 +180,38 @@ def test_stop_strings(apis, route, key, end):
     assert agreed(apis, route, tools=[TOOL[route]], **{key: ["Oslo"]}).end == end
 
 
+@pytest.mark.parametrize(("route", "key"), [(CHAT, "stop"), (RESPONSES, "stop"), (MESSAGES, "stop_sequences")])
+@pytest.mark.parametrize("budget", [-1, 2])
+def test_stop_strings_apply_to_the_answer_alone(apis, route, key, budget):
+    fields = THINK[route] | {key: ["Let", "</think>", "\n", "see.</", "Oslo"], "reasoning_budget_tokens": budget}
+    said = agreed(apis, route, **fields)
+    assert (said.thinking, said.text) == (THOUGHT, '<function name="get_time"><param name="city">')
+
+
+def test_stop_strings_wait_for_the_end_of_thinking_that_a_prefill_began(apis):
+    turns = [ASK, {"role": "assistant", "reasoning_content": "Sing"}]
+    assert agreed(apis, CHAT, turns, limit=3, stop=[" di"]).thinking == " la di da"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_limit_of_no_tokens_gives_none(apis, route):
+    assert agreed(apis, route, prefill("Sing"), limit=0) == Said(end=CUTS[route])
+
+
+def test_anthropics_limits_on_thinking_and_on_calls(apis, scripted):
+    endless = {"logit_bias": {scripted.ids["a"]: 500}, "limit": 9}
+    assert agreed(apis, MESSAGES, thinking={"type": "enabled", "budget_tokens": 5}, **endless).thinking == "aaaa"
+
+    eager = {"logit_bias": {scripted.ids["<|im_end|>"]: -1000, scripted.ids["<function"]: 5}, "tools": [TOOL[MESSAGES]]}
+    for is_single in (False, True):
+        said = agreed(apis, MESSAGES, tool_choice={"type": "any", "disable_parallel_tool_use": is_single}, **eager)
+        assert (len(said.calls) == 1) == is_single
+
+
+def test_an_effort_alone_does_not_make_anthropics_api_think(apis):
+    assert apis.prompt(MESSAGES, output_config={"effort": "high"}) == apis.prompt(MESSAGES)
+
+
 def test_anthropic_names_the_stop_string_and_a_full_context(apis, serve, scripted):
     assert apis.whole(MESSAGES, prefill("Sing"), stop_sequences=["x", " da"])["stop_sequence"] == " da"
     with serve(scripted.model, context=256, threads=1) as server:

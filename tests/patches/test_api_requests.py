@@ -152,6 +152,16 @@ def test_the_stamp_of_claude_code_does_not_change_the_prompt(apis, rest):
     assert apis.prompt(MESSAGES, system=f"{stamp}\n\n{system}") == expected
 
 
+def test_what_is_meant_for_one_turn_is_shown_for_that_turn_alone(apis):
+    answer, note = {"role": "assistant", "content": "Noon."}, {"role": "system", "content": "Be brief."}
+    brief = note | {"clear_at": "next_user_message"}
+    assert apis.prompt(MESSAGES, [ASK, brief, answer, ASK, brief]) == apis.prompt(MESSAGES, [ASK, answer, ASK, note])
+
+    thought = {"type": "reasoning", "summary": [text("Hm.", "summary_text")]}
+    prompt = apis.prompt(RESPONSES, [ASK, thought, answer, ASK, thought, answer], reasoning={"context": "current_turn"})
+    assert prompt == apis.prompt(RESPONSES, [ASK, answer, ASK, thought, answer])
+
+
 def test_only_allowed_tools_are_shown(apis):
     other = FUNCTION | {"name": "get_date"}
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [TOOL[CHAT]]}}

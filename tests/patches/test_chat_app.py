@@ -4,7 +4,7 @@ import json
 import urllib.request
 
 import pytest
-from api_calls import CHAT, FUNCTION, body_for, events_of, refusal_of
+from api_calls import ASK, CHAT, FUNCTION, body_for, events_of, refusal_of
 from harness import DIRECT, request, wait_for
 
 from dspark.runtime.server.command import Launch, router_command, server_command
@@ -40,6 +40,12 @@ def test_only_the_apps_own_tools_are_left_out_for_a_model_without_tools(server):
         assert list(events_of(reply))[-1]["choices"][0]["finish_reason"]
     for offered, headers in ((own, {}), (own + tools("get_time"), APP)):
         assert "has no tools" in str(refusal_of(url + CHAT, body_for(CHAT, stream=True, tools=offered), headers))
+
+
+def test_they_are_left_out_when_the_app_fills_the_cache_too(server):
+    turns = [ASK, {"role": "assistant", "content": "Noon."}]
+    body = {"model": "test", "messages": turns, "n_predict": 0, "stream": False, "tools": tools("get_datetime")}
+    assert request(server.client.url + CHAT, body)["timings"]["prompt_n"] > 0
 
 
 def test_a_model_with_tools_sees_the_apps(apis):

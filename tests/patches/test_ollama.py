@@ -81,6 +81,12 @@ def test_options_end_a_reply(client, stream, options, text, reason):
     assert ("".join(part.response for part in parts), parts[-1].done_reason) == (text, reason)
 
 
+def test_stop_strings_leave_the_thinking_whole(client, stream):
+    parts = parts_of(client.generate, stream, prompt="Hi", think=True, options={"stop": ["me s", "<param"]})
+    assert "".join(part.thinking or "" for part in parts) == THOUGHT
+    assert "".join(part.response for part in parts) == '<function name="get_time">'
+
+
 def test_sampling_options_reach_the_sampler(router):
     def text(**options):
         return client_of(router).generate("org/other", "Hi", options={"num_predict": 12} | options).response
@@ -197,8 +203,16 @@ def test_one_model_is_retrieved_by_name(apis, router):
         assert (status, "'gpt' not found" in reply["error"]["message"]) == (404, True)
 
 
+def test_pulling_succeeds_for_a_model_that_is_served(client):
+    assert client.pull(NAME).status == "success"
+    assert [part.status for part in client.pull("test", stream=True)] == ["success"]
+    with pytest.raises(ollama.ResponseError, match="'llama3' not found") as refused:
+        client.pull("llama3")
+    assert refused.value.status_code == 404
+
+
 def test_managing_models_is_not_offered(client):
-    for call in (client.pull, client.push, client.create, client.delete, lambda name: client.copy(name, "new")):
+    for call in (client.push, client.create, client.delete, lambda name: client.copy(name, "new")):
         with pytest.raises(ollama.ResponseError, match="not offered"):
             call(NAME)
 
