@@ -237,6 +237,17 @@ def test_attention_keeps_interleaved_sequences_apart(load, variant, cache):
 
 
 @pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
+def test_attention_does_not_depend_on_sequences_that_share_a_prefix(load, variant, cache):
+    queries, keys, values, _ = attention_case(3, 4, 64, 400)
+    columns = np.arange(450)
+    visible = (columns < 100) | (columns // 100 == np.array([[1], [2], [3]]))
+    together = attend(load(variant), cache, queries, keys, values, visible)
+    for token in range(3):
+        own = slice(token, token + 1)
+        assert np.array_equal(attend(load(variant), cache, queries[own], keys, values, visible[own]), together[own])
+
+
+@pytest.mark.parametrize(("variant", "cache"), ATTENTIONS)
 def test_attention_does_not_depend_on_the_batch_the_threads_or_the_cells(load, variant, cache):
     queries, keys, values, visible = attention_case(8, 8, 128, 388)  # the batch crosses the end of a span
     together = attend(load(variant), cache, queries, keys, values, visible)

@@ -1,7 +1,8 @@
-"""A draft never changes the answer: not one token, count or log-probability."""
+"""Neither a draft nor another request changes the answer: not one token, count or log-probability."""
 
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import tiny
 
@@ -87,6 +88,50 @@ def test_logits_are_the_same_bits_at_any_thread_count(serve, small, cache):
         with serve(small.target, None, *flags, threads=threads) as server:
             server.complete(prompt[:-last_batch], 1)
             assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all(), threads
+
+
+LETTERS = {"temperature": 1, "n_probs": 3, "grammar": "root ::= [a-z] root"}  # half a character gets no probabilities
+
+
+def random_prompts(*lengths):
+    return [np.random.default_rng(length).integers(4, 300, length).tolist() for length in lengths]
+
+
+def bits_of(replies):
+    return [reply["completion_probabilities"] for reply in replies]
+
+
+@pytest.mark.parametrize(("cache", "draft_length"), [("f16", None), ("f16", "auto"), ("q8_0", "3")])
+def test_requests_at_once_get_the_bits_that_they_get_alone(serve, small, home, cache, draft_length):
+    """The prompts of one list arrive together, so the same steps mix prompts and replies on any machine."""
+    flags = ("--cache-type-k", cache, "--cache-type-v", cache, "--batch-size", 96)
+    prompts, growing = random_prompts(150, 7, 260, 33, 190, 129), random_prompts(140, 141, 142, 143)
+    prompts.append(prompts[2][:200] + prompts[1])
+    with serve(small.target, None, *flags, threads=1, context=768) as server:
+        alone = bits_of(server.complete(prompt, 30, cache_prompt=False, **LETTERS) for prompt in prompts)
+        grown_alone = bits_of(server.complete(prompt, 90, **LETTERS) for prompt in growing)
+
+    drafting = {"draft_length": draft_length} if draft_length else {}
+    settings = {"threads": 1, "parallel": 4, "context": 768, "prompt_cache": home / "prompts"} | drafting
+    with serve(small.target, draft_length and small.draft, *flags, **settings) as server:
+        assert bits_of(server.complete(prompts, 30, **LETTERS)) == alone
+
+        again = server.complete(prompts[::-1], 30, **LETTERS)
+        assert bits_of(again) == alone[::-1]
+        assert sum(reply["timings"]["cache_n"] > 100 for reply in again) == 5, "more than the slots hold"
+
+        assert bits_of(server.complete(growing, 90, **LETTERS)) == grown_alone
+        assert "waiting for room" in server.log
+
+
+@pytest.mark.parametrize("cache", ["f16", "q8_0"])
+def test_replies_that_share_a_prompt_get_the_bits_that_they_get_alone(serve, small, cache):
+    """The first prompt's replies are written in the steps that read the second."""
+    flags = ("--cache-type-k", cache, "--cache-type-v", cache, "--batch-size", 32)
+    prompts = random_prompts(120, 500)
+    with serve(small.target, None, *flags, threads=1, parallel=6, context=2048) as server:
+        alone = bits_of(server.complete(prompt, 20, seed=seed, **LETTERS) for prompt in prompts for seed in (1, 2, 3))
+        assert bits_of(server.complete(prompts, 20, n=3, cache_prompt=False, **LETTERS)) == alone
 
 
 def test_chaining_nodes_changes_no_bit(serve, small, monkeypatch):

@@ -98,7 +98,21 @@ def test_long_runs_get_the_reference_tokens(pair):
 
 
 # StarCoder's and Command R's pre-tokenizer is SmolLM's. The archive has no vocabulary with MiniCPM5's.
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "qwen2", "starcoder", "command-r", "mpt", "phi-3"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-2",
+        "llama-bpe",
+        "qwen2",
+        "starcoder",
+        "command-r",
+        "mpt",
+        "phi-3",
+        "falcon",
+        "deepseek-coder",
+        "deepseek-llm",
+    ],
+)
 def test_the_vocabulary_tests_of_llama_cpp_pass(text_library, upstream, name):
     path = upstream / "models" / f"ggml-vocab-{name}.gguf"
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
