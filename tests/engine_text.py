@@ -91,3 +91,16 @@ class Vocabulary:
                     return False
                 self.accept(sampler, token)
         return True
+
+    def allows(self, schema, value):
+        return self.admits(self.grammar_of(schema), json.dumps(value, ensure_ascii=False))
+
+    def random_reply(self, grammar, rng):
+        """It ends strings, and itself, more readily than by chance."""
+        text, quote = b"", self.tokenize('"')[0]
+        with self.sampler(grammar) as sampler:
+            while self.end not in (allowed := self.allowed(sampler)):
+                token = quote if quote in allowed and rng.random() < 0.3 else rng.choice(allowed)
+                self.accept(sampler, token)
+                text += self.piece(token)
+        return text.decode()

@@ -65,3 +65,22 @@ def write_scripted(folder, template):
     ends = {"lm_head.weight": tiny.bf16(head), "model.norm.weight": tiny.bf16(np.ones(tiny.WIDTH))}
     tiny.save(folder / "model.safetensors", tensors | silent | ends)
     return ids
+
+
+def write_reciter(folder, template, texts):
+    """A model with a token for each text, after which it ends its turn. A bias makes it say one. Returns their ids."""
+    tensors = tiny.write_target(folder, vocab_size=tiny.VOCAB + len(texts))
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    first = max(token["id"] for token in tokenizer["added_tokens"]) + 1
+    ids = {text: first + index for index, text in enumerate(dict.fromkeys(texts))}
+    plain = tokenizer["added_tokens"][0] | {"special": False}
+    tokenizer["added_tokens"] += [plain | {"id": index, "content": text} for text, index in ids.items()]
+    tiny.write_json(folder / "tokenizer.json", tokenizer)
+
+    weights = {name: np.zeros(values.shape) for name, values in tensors.items() if "norm" not in name}
+    weights["model.embed_tokens.weight"][:first, 0] = weights["model.embed_tokens.weight"][first:, 1] = 1
+    weights["lm_head.weight"][tiny.IM_END, 1] = 16
+    weights["model.norm.weight"] = np.ones(tiny.WIDTH)
+    tiny.save(folder / "model.safetensors", tensors | {name: tiny.bf16(values) for name, values in weights.items()})
+    return ids

@@ -2,10 +2,16 @@
 #include "common/dspark-matcher.cpp"
 #include "common/dspark-pattern.cpp"
 #include "common/dspark-regex.cpp"
-#include "common/dspark-schema.cpp"
-#include "common/json-schema-to-grammar.cpp"
-#include "common/json-schema.cpp"
-#include "common/parsers/dspark-minicpm5.cpp"
+#include "common/dspark/chat/minicpm5-reply.cpp"
+#include "common/dspark/schema/document.cpp"
+#include "common/dspark/schema/formats.cpp"
+#include "common/dspark/schema/grammar.cpp"
+#include "common/dspark/schema/numbers.cpp"
+#include "common/dspark/schema/python-literal.cpp"
+#include "common/dspark/schema/rules.cpp"
+#include "common/dspark/schema/shapes.cpp"
+#include "common/dspark/schema/validator.cpp"
+#include "common/dspark/schema/values.cpp"
 #include "src/dspark-automaton.cpp"
 #include "src/dspark-gbnf.cpp"
 #include "src/dspark-grammar.cpp"
@@ -68,24 +74,14 @@ static bool fuzz_message(const std::string & text) {
 }
 
 static bool fuzz_call(const std::string & text) {
-    static const common_chat_parser_params params = [] {
-        autoparser::generation_params inputs;
-        inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
-        inputs.tools            = json::parse(R"([{"type": "function", "function": {"name": "f", "parameters": {"properties":
-            {"text": {"type": "string"}, "list": {"type": "array"}, "either": {"type": ["string", "number", "null"]}}}}}])");
-        common_chat_parser_params made;
-        made.format            = COMMON_CHAT_FORMAT_PEG_NATIVE;
-        made.generation_prompt = common_chat_input("<|im_start|>assistant\n");
-        made.parser            = dspark_minicpm5_parser(inputs);
-        return made;
-    }();
-    if (!is_utf8(text)) {
-        return false;
-    }
-    common_chat_parse(common_chat_input(text.substr(0, text.size() / 2)), true, params);
-    const common_chat_msg reply = common_chat_parse(common_chat_input(text), false, params);
+    static const auto parameters = dspark::shaped_schema::usable(json::parse(R"({"properties":
+        {"text": {"type": "string"}, "list": {"type": "array"}, "either": {"type": ["string", "number", "null"]}}})"));
+    const dspark::minicpm5::reply_rules asked = { { { "f", parameters, false } }, nullptr, false, true, false, true };
+
+    dspark::minicpm5::read_reply(asked, text.substr(0, text.size() / 2), true);
+    const common_chat_msg reply = dspark::minicpm5::read_reply(asked, text, false);
     for (const auto & call : reply.tool_calls) {
-        GGML_ASSERT(dspark_apis::mended_arguments(call.arguments).is_object());
+        GGML_ASSERT(&call == &reply.tool_calls.back() || json::parse(call.arguments).is_object());
     }
     return !reply.tool_calls.empty();
 }
@@ -158,7 +154,11 @@ static bool fuzz_grammar(const std::string & text) try {
 static bool fuzz_schema(const std::string & text) {
     std::string grammar;
     try {
-        grammar = json_schema_to_grammar(json::parse(text));
+        const json             given = json::parse(text);
+        const dspark::document schema(given);
+        dspark_budget          budget = schema.new_budget();
+        dspark::validator(budget).check(schema.root(), given);  // any value will do
+        grammar = dspark::grammar_of(given);
     } catch (const std::invalid_argument &) {
         return false;
     } catch (const common_json_error &) {
@@ -168,9 +168,9 @@ static bool fuzz_schema(const std::string & text) {
 }
 
 static bool fuzz_pattern(const std::string & text) try {
-    common_chat_schema_string string;
-    string.pattern = text;
-    GGML_ASSERT(fuzz_grammar("root ::= " + dspark_patterns().grammar(string)));
+    std::string       rules;
+    const std::string name = dspark_patterns().rule({ text }, { '"' }, rules);
+    GGML_ASSERT(fuzz_grammar(rules + "root ::= " + name));
     return true;
 } catch (const std::invalid_argument &) {
     return false;

@@ -19,7 +19,7 @@ from dspark.runtime.models.resolve import find_model
 TEXTS = [
     "The cat sits on the mat.",
     "  Wie viele Menschen leben in   Berlin?\nCafé, naïve",
-    "柏林有多少人口？ Привет!",
+    "柏林有多少人口？ Привет! 서울의 인구는 얼마입니까?",
     "def f(x): return x**2  # 3.14 😀",
 ]
 QUERIES = ["How many people live in Berlin?", "how to water ferns"]

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 import tiny
 from api_calls import Apis
-from engine_text import text_library  # noqa: F401
+from engine_replies import replies  # noqa: F401
+from engine_text import Vocabulary, text_library  # noqa: F401
 from scripted import minicpm5_2b_template, write_scripted
 
 from dspark.convert.conversion import convert
@@ -25,6 +26,11 @@ def ordinary(small, tmp_path_factory):
     tiny.write_target(folder, num_hidden_layers=1)
     convert(folder, folder / "draft.gguf", "q8_0")
     return SimpleNamespace(target=small.target, draft=folder / "draft.gguf")
+
+
+@pytest.fixture(scope="session")
+def vocabulary(text_library, small):  # noqa: F811
+    return Vocabulary(text_library, small.target)
 
 
 @pytest.fixture(scope="module")

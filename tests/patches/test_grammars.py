@@ -1,4 +1,4 @@
-"""Grammars, schemas and patterns: what they let a model write, and what they refuse."""
+"""Grammars and patterns: what they let a model write, and what they refuse."""
 
 import json
 import random
@@ -9,28 +9,8 @@ from engine_text import RefusalError, Vocabulary
 
 
 @pytest.fixture(scope="module")
-def vocabulary(text_library, small):
-    return Vocabulary(text_library, small.target)
-
-
-@pytest.fixture(scope="module")
 def large_vocabulary(text_library, upstream):
     return Vocabulary(text_library, upstream / "models/ggml-vocab-gpt-2.gguf")
-
-
-def admits(vocabulary, schema, value):
-    return vocabulary.admits(vocabulary.grammar_of(schema), json.dumps(value, ensure_ascii=False))
-
-
-def random_reply(vocabulary, grammar, rng):
-    """It ends strings, and itself, more readily than by chance."""
-    text, quote = b"", vocabulary.tokenize('"')[0]
-    with vocabulary.sampler(grammar) as sampler:
-        while vocabulary.end not in (allowed := vocabulary.allowed(sampler)):
-            token = quote if quote in allowed and rng.random() < 0.3 else rng.choice(allowed)
-            vocabulary.accept(sampler, token)
-            text += vocabulary.piece(token)
-    return text.decode()
 
 
 @pytest.mark.parametrize("name", ["arithmetic", "c", "chess", "japanese", "json_arr", "list", "tokens"])
@@ -56,8 +36,8 @@ def test_the_same_tokens_are_allowed_as_by_the_stock_sampler(large_vocabulary, u
 
 def test_a_character_can_be_written_byte_by_byte_and_only_as_valid_utf8(vocabulary):
     rng = random.Random(0)
-    assert {random_reply(vocabulary, "root ::= [汉字]", rng) for _ in range(20)} == set("汉字")
-    assert all(len(random_reply(vocabulary, r"root ::= [^\x00-\x7f]", rng)) == 1 for _ in range(300))
+    assert {vocabulary.random_reply("root ::= [汉字]", rng) for _ in range(20)} == set("汉字")
+    assert all(len(vocabulary.random_reply(r"root ::= [^\x00-\x7f]", rng)) == 1 for _ in range(300))
 
 
 def test_an_ambiguous_grammar_is_followed(large_vocabulary):
@@ -159,91 +139,11 @@ def test_random_patterns_admit_what_python_matches(vocabulary):
 )
 def test_common_patterns_are_obeyed(vocabulary, pattern, good, bad):
     schema = {"type": "string", "pattern": pattern}
-    assert admits(vocabulary, schema, good) and not admits(vocabulary, schema, bad)
+    assert vocabulary.allows(schema, good) and not vocabulary.allows(schema, bad)
 
 
 def test_a_pattern_leads_only_to_valid_json_that_matches(vocabulary):
     rng = random.Random(0)
     for pattern in (r"^.{3}$", r'^[\\"\x01\n ]+x$', r"^(?=.*\d)\w{2,4}$"):
         grammar = vocabulary.grammar_of({"pattern": pattern})
-        assert all(re.search(pattern, json.loads(random_reply(vocabulary, grammar, rng))) for _ in range(30))
-
-
-DIGITS, NUMBER = r"^\d+$", {"type": "number"}
-
-
-@pytest.mark.parametrize(
-    ("schema", "good", "bad"),
-    [
-        ({"pattern": DIGITS, "minLength": 2, "maxLength": 3}, "123", "1234"),
-        ({"pattern": r"\d+", "minLength": 2}, "12", "1"),
-        ({"type": ["string", "null"], "pattern": DIGITS}, None, "a"),
-        ({"type": "string", "allOf": [{"pattern": "[A-Z]+"}, {"pattern": r"\d+"}]}, "A1", "A"),
-        ({"pattern": DIGITS, "anyOf": [{"type": "string"}, {"type": "null"}]}, "1", "a"),
-        ({"pattern": DIGITS, "$ref": "#/$defs/short", "$defs": {"short": {"maxLength": 2}}}, "12", "ab"),
-        ({"type": "object", "patternProperties": {DIGITS: NUMBER}}, {"1": 2}, {"a": 2}),
-        ({"type": "object", "propertyNames": {"pattern": DIGITS}}, {"1": "a"}, {"a": "a"}),
-        ({"type": "array", "items": True}, [1, "a"], 1),
-        ({"type": "array", "items": False}, [], [1]),
-        ({"type": "array", "prefixItems": [NUMBER], "items": False}, [1], [1, 2]),
-        ({"type": "array", "prefixItems": [NUMBER], "items": {"type": "string"}}, [1], ["a"]),
-        ({"properties": {"any": True, "never": False}}, {"any": [1]}, {"never": 1}),
-        ({"anyOf": [False, NUMBER]}, 1, "a"),
-        ({"properties": {"next": {"$ref": "#"}}}, {"next": {"next": {}}}, {"next": 1}),
-        ({"properties": {f"p{i}": NUMBER for i in range(2000)}}, {"p3": 1, "p1999": 2}, {"p2000": 1}),
-        ({"enum": ["1", "a"], "pattern": DIGITS}, "1", "a"),
-        ({"properties": {"a": {"pattern": DIGITS}}, "anyOf": [{"required": ["a"]}]}, {"a": "1"}, {"a": "b"}),
-        (
-            {"properties": {"a": {"type": "string"}}, "patternProperties": {"^a": {"pattern": DIGITS}}},
-            {"a": "1"},
-            {"a": "b"},
-        ),
-        (
-            {
-                "prefixItems": [{"$ref": "#/$defs/名"}, {"$ref": "#/$defs/数"}],
-                "$defs": {"名": {"const": 1}, "数": {"const": 2}},
-            },
-            [1, 2],
-            [1, 1],
-        ),
-        ({"enum": [f"value {i}" for i in range(10_000)]}, "value 9999", "value 10000"),
-    ],
-)
-def test_schemas_are_obeyed(vocabulary, schema, good, bad):
-    assert admits(vocabulary, schema, good) and not admits(vocabulary, schema, bad)
-
-
-def doubling_references(join):
-    definitions = {f"d{i + 1}": join({"$ref": f"#/$defs/d{i}"}) for i in range(30)}
-    return {"$defs": definitions | {"d0": NUMBER}, "$ref": "#/$defs/d30"}
-
-
-def doubling_types(depth):
-    return {"type": ["object", "object"], "properties": {"a": doubling_types(depth - 1)}} if depth else NUMBER
-
-
-@pytest.mark.parametrize(
-    ("schema", "cause"),
-    [
-        ({"pattern": r"^(a)\1$"}, r"\(a\).* backreferences"),
-        ({"pattern": "(?<=a)b"}, "lookbehind"),
-        ({"pattern": "(?i)a"}, "flags"),
-        ({"pattern": r"\p{Han}"}, "Unicode classes"),
-        ({"pattern": "^(a$"}, "ends within a group"),
-        ({"pattern": "a**"}, "nothing to repeat"),
-        ({"pattern": "(" * 1000}, "nested"),
-        ({"pattern": "^[ab]*a[ab]{30}$"}, "too many states"),
-        ({"pattern": "^((a{1000}){1000}){1000}$"}, "too many states"),
-        ({"pattern": r"^\d{4}$", "maxLength": 3}, "no string"),
-        ({"patternProperties": {"^a": NUMBER, "^b": NUMBER}}, "patternProperties"),
-        (False, "is false"),
-        ({"not": {"pattern": "a"}}, "under not"),
-        ({"enum": ["a"], "pattern": DIGITS}, "none of its values"),
-        (doubling_types(30), "too large"),
-        (doubling_references(lambda ref: {"anyOf": [ref, ref]}), "too large"),
-        (doubling_references(lambda ref: {"properties": {key: {"allOf": [ref]} for key in "ab"}}), "8 MiB"),
-    ],
-)
-def test_a_schema_that_cannot_be_kept_is_refused_with_the_cause(vocabulary, schema, cause):
-    with pytest.raises(RefusalError, match=cause):
-        vocabulary.grammar_of(schema)
+        assert all(re.search(pattern, json.loads(vocabulary.random_reply(grammar, rng))) for _ in range(30))

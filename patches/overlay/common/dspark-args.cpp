@@ -69,6 +69,29 @@ static void exit_with_stdin(common_params &) {
     }).detach();
 }
 
+static dspark_model_flags & model_flags() {
+    static dspark_model_flags flags;
+    return flags;
+}
+
+const dspark_model_flags & dspark_given_model_flags() {
+    return model_flags();
+}
+
+static void set_chat_defaults(common_params &, const std::string & text) {
+    const common_json defaults = common_json::parse_no_throw(text);
+    if (!defaults.is_object()) {
+        throw std::invalid_argument("must be a JSON object");
+    }
+    for (const auto & [key, value] : defaults.items()) {
+        if (!(key == "system" && value.is_string()) && !(key == "schema" && value.is_object())) {
+            throw std::invalid_argument("cannot use its '" + key +
+                                        "': it may have a 'system' that is a string and a 'schema' that is an object");
+        }
+    }
+    model_flags().chat_defaults = defaults;
+}
+
 static std::vector<common_arg> server_args() {
     return {
         common_arg({ "--prompt-dir" }, "DIR", "folder that keeps the state of prompts between runs (default: none)",
@@ -76,16 +99,22 @@ static std::vector<common_arg> server_args() {
         common_arg(
             { "--prompt-dir-size" }, "MIB",
             string_format("total size of the kept prompts (default: %d)", common_params_dspark_server{}.prompt_dir_mib),
-            [](common_params & params, int value) { params.dspark.prompt_dir_mib      = at_least(value, 0); }),
+            [](common_params & params, int value) { params.dspark.prompt_dir_mib           = at_least(value, 0); }),
         common_arg({ "--max-body" }, "MIB", "largest request body (default: 0, llama.cpp's own limit)",
-                   [](common_params & params, int value) { params.dspark.max_body_mib = at_least(value, 0); }),
+                   [](common_params & params, int value) { params.dspark.max_body_mib      = at_least(value, 0); }),
         common_arg({ "--max-queue" }, "N", "completions that may wait for a slot (default: 0, any number)",
-                   [](common_params & params, int value) { params.dspark.max_queue    = at_least(value, 0); }),
+                   [](common_params & params, int value) { params.dspark.max_queue         = at_least(value, 0); }),
         common_arg({ "--loop-limit" }, "N",
                    "end a reply that has repeated itself exactly for N tokens (default: 0, never)",
-                   [](common_params & params, int value) { params.dspark.loop_limit   = at_least(value, 0); }),
+                   [](common_params & params, int value) { params.dspark.loop_limit        = at_least(value, 0); }),
         common_arg({ "--models-fixed" }, "as a router, serve the presets alone, and neither download nor delete models",
-                   [](common_params & params) { params.dspark.models_fixed            = true; }),
+                   [](common_params & params) { params.dspark.models_fixed                 = true; }),
+        common_arg({ "--chat-defaults" }, "JSON",
+                   "an object whose \"system\" text and \"schema\" go to chat requests that have none (default: none)",
+                   set_chat_defaults),
+        common_arg({ "--model-argument" }, "TEXT",
+                   "what to give `dspark serve` for this model, shown on the start page",
+                   [](common_params &, const std::string & value) { model_flags().argument = value; }),
     };
 }
 

@@ -1,10 +1,10 @@
 #include "dspark-pattern.h"
 
 #include "common.h"
-#include "dspark-matcher.h"
 #include "unicode.h"
 
 #include <algorithm>
+#include <cctype>
 
 namespace {
 
@@ -22,21 +22,24 @@ bool is_one_character(const dspark_regex & pattern) {
 }
 
 // The characters as alternatives of a rule.
-std::string spelling(const char_ranges & set, bool is_json) {
+std::string spelling(const char_ranges & set, dspark_quoting quoting) {
     std::vector<std::string> alternatives;
     std::string              plain;
     for (auto [first, last] : set) {
-        for (; is_json && first < 0x20 && first <= last; first++) {
+        for (; quoting.quote && first < 0x20 && first <= last; first++) {
             const size_t index = std::string_view("\b\t\n\f\r").find(char(first));
             alternatives.push_back(index == std::string_view::npos ? string_format(R"("\\u%04x")", first) :
                                                                      string_format(R"("\\%c")", "btnfr"[index]));
+            if (quoting.is_python) {
+                alternatives.push_back(string_format(R"("\\x%02x")", first));
+            }
         }
         const auto add_up_to = [&plain](uint32_t from, uint32_t to) {
             plain += from > to ? "" : string_format(R"(\U%08x-\U%08x)", from, to);
         };
-        for (const uint32_t escaped : { '"', '\\' }) {
-            if (is_json && first <= escaped && escaped <= last) {
-                alternatives.push_back(string_format(R"("\\\%c")", escaped));
+        for (const uint32_t escaped : { quoting.quote, '\\' }) {
+            if (quoting.quote && first <= escaped && escaped <= last) {
+                alternatives.push_back(string_format(R"("\\\x%02x")", escaped));
                 add_up_to(first, escaped - 1);
                 first = escaped + 1;
             }
@@ -53,7 +56,7 @@ std::string spelling(const char_ranges & set, bool is_json) {
 class pattern_graph {
   public:
     pattern_graph(const std::vector<dspark_regex> & patterns,
-                  const common_chat_schema_string & string,
+                  const dspark_text_rules &         string,
                   dspark_budget &                   budget) :
         matcher(patterns, budget),
         budget(budget) {
@@ -83,11 +86,12 @@ class pattern_graph {
 
     bool is_empty() const { return !vertices[0].is_live; }
 
-    std::string grammar(const std::string & prefix, bool is_json) {
-        const std::string quote = is_json ? R"("\"" )" : "";
+    // The first rule's name is the prefix.
+    std::string grammar(const std::string & prefix, dspark_quoting quoting) {
+        const std::string quote = quoting.quote ? string_format(R"("\x%02x" )", quoting.quote) : "";
 
         std::map<std::vector<uint32_t>, size_t> sets;
-        std::string                             text = quote + prefix + "0";
+        std::string                             text = prefix + " ::= " + quote + prefix + "0";
         for (size_t id = 0; id < vertices.size(); id++) {
             if (!vertices[id].is_live) {
                 continue;
@@ -108,10 +112,10 @@ class pattern_graph {
                 budget.spend(matcher.letters[letter].size() * 4);
                 characters.insert(characters.end(), matcher.letters[letter].begin(), matcher.letters[letter].end());
             }
-            text += "\n" + prefix + "c" + std::to_string(set) + " ::= " +
-                    spelling(dspark_regex::joined(characters), is_json);
+            text += "\n" + prefix + "c" + std::to_string(set) +
+                    " ::= " + spelling(dspark_regex::joined(characters), quoting);
         }
-        return text;
+        return text + "\n";
     }
 
   private:
@@ -162,52 +166,63 @@ class pattern_graph {
 
 }  // namespace
 
-std::string dspark_patterns::grammar(const common_chat_schema_string & string) try {
-    const auto * bare = dynamic_cast<const dspark_bare_string *>(&string);
-    const auto   key  = string_format("%d %d %d ", string.min_length, string.max_length, !bare) + string.pattern;
-    if (const auto known = bodies.find(key); known != bodies.end()) {
+std::string dspark_patterns::rule(const dspark_text_rules & string, dspark_quoting quoting, std::string & rules) try {
+    const auto key = std::tuple(string.pattern, string.conditions, string.min_length, string.max_length, quoting.quote,
+                                quoting.is_python);
+    if (const auto known = names.find(key); known != names.end()) {
         return known->second;
     }
     const dspark_regex given = dspark_regex::parse(string.pattern, budget);
 
     // Whoever writes \d{4} means four digits, and a model that may put anything around them does. \S or @ means more.
     std::vector<dspark_regex> readings = { given };
-    if (!has_assertion(given) && !is_one_character(given)) {
-        readings.insert(readings.begin(), { dspark_regex::SEQUENCE, { { dspark_regex::START }, given, { dspark_regex::END } } });
+    if (!string.pattern.empty() && !has_assertion(given) && !is_one_character(given)) {
+        readings.insert(readings.begin(),
+                        {
+                            dspark_regex::SEQUENCE, { { dspark_regex::START }, given, { dspark_regex::END } }
+        });
     }
     for (const dspark_regex & reading : readings) {
         std::vector<dspark_regex> patterns = { reading };
-        if (bare) {
-            patterns.push_back(dspark_regex::parse(bare->guard, budget));
+        for (const std::string & condition : string.conditions) {
+            patterns.push_back(dspark_regex::parse(condition, budget));
         }
         if (pattern_graph graph(patterns, string, budget); !graph.is_empty()) {
-            // A prefix that no rule named after a property has by chance.
-            const std::string text = graph.grammar("---" + std::to_string(bodies.size()) + "-", !bare);
-            bodies[key]            = text.substr(0, text.find('\n'));
-            return text;
+            // A prefix that no rule of llama.cpp's has by chance.
+            const std::string name = "---" + std::to_string(names.size()) + "-";
+            rules += graph.grammar(name, quoting);
+            return names[key] = name;
         }
     }
     throw std::invalid_argument("no string of an allowed length matches it");
 } catch (const std::invalid_argument & cause) {
-    refuse_pattern(string.pattern, cause.what());
+    refuse_pattern(string.pattern.empty() ? string_join(string.conditions, " with ") : string.pattern, cause.what());
 }
 
-std::vector<bool> dspark_patterns::matches(const std::string & pattern, const std::vector<std::string> & texts) try {
-    dspark_matcher    matcher({ dspark_regex::parse(pattern, budget) }, budget);
-    std::vector<bool> results;
-    for (const std::string & text : texts) {
-        auto state  = matcher.start;
-        auto before = dspark_matcher::EDGE;
-        for (size_t at = 0; at < text.size();) {
-            const utf8_parse_result parsed = common_parse_utf8_codepoint(text, at);
-            const uint32_t          letter = matcher.letter_of(parsed.codepoint);
-            at += std::max<size_t>(parsed.bytes_consumed, 1);
-            state  = matcher.after(state, before, letter);
-            before = matcher.kind_of(letter);
-        }
-        results.push_back(matcher.can_end(state, before));
+bool dspark_pattern_search::finds(const std::string & pattern, const std::string & text) {
+    budget.spend(pattern.size() / 8);
+    auto known = matchers.find(pattern);
+    if (known == matchers.end()) {
+        known = matchers.try_emplace(pattern, std::vector{ dspark_regex::parse(pattern, budget) }, budget).first;
     }
-    return results;
-} catch (const std::invalid_argument & cause) {
-    refuse_pattern(pattern, cause.what());
+    dspark_matcher & matcher = known->second;
+
+    auto state  = matcher.start;
+    auto before = dspark_matcher::EDGE;
+    for (size_t at = 0; at < text.size();) {
+        const utf8_parse_result parsed = common_parse_utf8_codepoint(text, at);
+        const uint32_t          letter = matcher.letter_of(parsed.codepoint);
+        at += std::max<size_t>(parsed.bytes_consumed, 1);
+        state  = matcher.after(state, before, letter);
+        before = matcher.kind_of(letter);
+    }
+    return matcher.can_end(state, before);
+}
+
+std::string dspark_regex_escaped(const std::string & text) {
+    std::string out;
+    for (const char c : text) {
+        out += uint8_t(c) < 0x80 && !std::isalnum(c) ? string_format(R"(\x%02x)", c) : std::string(1, c);
+    }
+    return out;
 }

@@ -1,25 +1,48 @@
 // Turns a JSON schema's pattern into a grammar that has one way to read any text.
 #pragma once
 
-#include "dspark-budget.h"
-#include "ggml.h"  // json-schema.h needs it first
-#include "json-schema.h"
+#include "dspark-matcher.h"
 
-// A string that is written as it is, without quotes or escapes.
-struct dspark_bare_string : common_chat_schema_string {
-    std::string guard;  // a second pattern, which keeps the text apart from what surrounds it
+// What a string must be. Its lengths count characters.
+struct dspark_text_rules {
+    std::string              pattern    = {};  // without anchors, it is taken to mean the whole string
+    std::vector<std::string> conditions = {};  // more patterns, each of which may match anywhere
+    int                      min_length = 0;
+    int                      max_length = -1;  // -1 for any
+
+    bool has_patterns() const { return !pattern.empty() || !conditions.empty(); }
+
+    bool is_any() const { return !has_patterns() && min_length == 0 && max_length < 0; }
+};
+
+struct dspark_quoting {
+    char quote     = 0;  // 0 for text that is written as it is, without escapes
+    bool is_python = false;
 };
 
 // Its refusals are std::invalid_argument, and name the pattern and the cause. All calls share one limit on their work.
 class dspark_patterns {
   public:
-    // A rule's body and, the first time, a line for each rule that it uses. The string's lengths are obeyed too.
-    std::string grammar(const common_chat_schema_string & string);
-
-    std::vector<bool> matches(const std::string & pattern, const std::vector<std::string> & texts);
+    // A rule's name. The first time, it adds that rule and those that it uses to `rules`.
+    std::string rule(const dspark_text_rules & string, dspark_quoting quoting, std::string & rules);
 
   private:
     dspark_budget budget = { 10'000'000, "it needs too many states, alone or with the other patterns" };
 
-    std::map<std::string, std::string> bodies;
+    std::map<std::tuple<std::string, std::vector<std::string>, int, int, char, bool>, std::string> names;
 };
+
+// Looks for patterns in texts, as JSON Schema defines it.
+class dspark_pattern_search {
+  public:
+    explicit dspark_pattern_search(dspark_budget & budget) : budget(budget) {}
+
+    bool finds(const std::string & pattern, const std::string & text);
+
+  private:
+    dspark_budget &                       budget;
+    std::map<std::string, dspark_matcher> matchers;
+};
+
+// A pattern that matches the text.
+std::string dspark_regex_escaped(const std::string & text);

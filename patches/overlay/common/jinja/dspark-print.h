@@ -2,31 +2,10 @@
 // together, drops dicts and None, and rounds floats to six places.
 #pragma once
 
-#include "json.h"
+#include "dspark/schema/python-literal.h"
 #include "runtime.h"
 
-#include <cstdio>
-
 namespace jinja {
-
-inline std::string dspark_quoted(const std::string & text) {
-    const char  quote = text.find('\'') != text.npos && text.find('"') == text.npos ? '"' : '\'';
-    std::string out(1, quote);
-    for (const char c : text) {
-        if (c == quote || c == '\\') {
-            out += { '\\', c };
-        } else if (c == '\n' || c == '\r' || c == '\t') {
-            out += c == '\n' ? "\\n" : c == '\r' ? "\\r" : "\\t";
-        } else if (static_cast<unsigned char>(c) < 0x20 || c == 0x7f) {
-            char escape[8];
-            std::snprintf(escape, sizeof(escape), "\\x%02x", c);
-            out += escape;
-        } else {
-            out += c;
-        }
-    }
-    return out + quote;
-}
 
 inline std::string dspark_repr(const value & item, int depth = 0) {
     if (depth >= JINJA_RECURSIVE_LIMIT) {
@@ -51,7 +30,7 @@ inline std::string dspark_repr(const value & item, int depth = 0) {
     if (item->is_none()) {
         return "None";
     }
-    return is_val<value_string>(item) ? dspark_quoted(item->as_string().str()) : item->as_string().str();
+    return is_val<value_string>(item) ? dspark::python_quoted(item->as_string().str()) : item->as_string().str();
 }
 
 struct dspark_printed_identifier final : public identifier {

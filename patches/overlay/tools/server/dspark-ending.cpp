@@ -13,6 +13,21 @@ void dspark_drop_cut_character(common_chat_input & generated) {
     }
 }
 
+void dspark_check_reply(server_task_result_cmpl_final & result) {
+    if (result.stop != STOP_TYPE_EOS && result.stop != STOP_TYPE_WORD) {
+        return;
+    }
+    // The APIs tell a stop string from a finished call, though only in a reply's first choice.
+    const auto & calls        = result.oaicompat_msg.tool_calls;
+    const bool   is_explained = result.stop == STOP_TYPE_WORD && result.index == 0;
+    if (!is_explained && std::any_of(calls.begin(), calls.end(), dspark::is_cut)) {
+        result.stop = STOP_TYPE_LIMIT;
+    }
+    if (result.generation_params.reply_check) {
+        result.generation_params.reply_check->require_kept(result.oaicompat_msg);
+    }
+}
+
 common_chat_msg dspark_whole_message(const server_task_result_cmpl_final & result) {
     common_chat_msg message;
     message.role       = "assistant";

@@ -1,6 +1,7 @@
 // How a reply ends: its last bytes, and what the client is told about the cause.
 #pragma once
 
+#include "dspark/chat/reply-check.h"
 #include "server-common.h"
 
 struct server_task_result_cmpl_final;
@@ -13,6 +14,9 @@ struct dspark_ending {
 
 // Drops half a character that a limit has left at the end, which a stream never sends.
 void dspark_drop_cut_character(common_chat_input & generated);
+
+// Throws for a finished reply that breaks its schema. One that ends within a call counts as cut off.
+void dspark_check_reply(server_task_result_cmpl_final & result);
 
 // What a stream of this reply adds up to. Unlike the parsed message, it leaves out a prefill.
 common_chat_msg dspark_whole_message(const server_task_result_cmpl_final & result);

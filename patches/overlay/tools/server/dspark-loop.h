@@ -1,31 +1,37 @@
-// Notices a reply that repeats itself exactly.
+// Notices a reply that repeats itself exactly, for longer than its prompt, its grammar or a table gives it cause to.
 #pragma once
 
-#include "server-common.h"
+#include "sampling.h"
 
-#include <algorithm>
 #include <array>
+#include <optional>
+
+struct server_task;
 
 class dspark_loop {
   public:
-    // True once the latest `limit` tokens or more are one passage over and over. A limit of 0 never is.
-    bool add(llama_token token, int limit) {
-        for (int period = 1; limit > 0 && period <= std::min(n_tokens, MAX_PERIOD); ++period) {
-            int & run = runs[period - 1];
-            run       = token == latest[(n_tokens - period) % MAX_PERIOD] ? run + 1 : 0;
-            is_found |= run + period >= std::max(limit, MIN_REPEATS * period);
-        }
-        latest[n_tokens++ % MAX_PERIOD] = token;
-        return is_found;
-    }
+    // Takes the reply's next token. `n_left` more fit in the context.
+    bool add(llama_token token, const server_task & task, const llama_model * model, int n_left);
 
     bool is_found = false;
 
   private:
-    static constexpr int MAX_PERIOD  = 512;
-    static constexpr int MIN_REPEATS = 4;
+    static constexpr int MAX_PERIOD = 512;
 
-    std::array<llama_token, MAX_PERIOD> latest   = {};
-    std::array<int, MAX_PERIOD>         runs     = {};  // by period: latest tokens that equal the one a period before
-    int                                 n_tokens = 0;
+    // The latest tokens, as far as they are one passage over and over.
+    struct repetition {
+        int n_equal  = 0;  // to the token a period before
+        int n_spared = 0;  // it is not judged again until it is this long
+    };
+
+    int spared_length(int period, const server_task & task, const llama_model * model, int n_left);
+    int copied_repeats(const std::string & passage, const server_task & task, const llama_vocab * vocab);
+    int required_end(int period, const server_task & task, const llama_model * model, int n_left);
+
+    llama_tokens                       reply;
+    std::array<repetition, MAX_PERIOD> by_period = {};
+
+    // Made when first needed, which for most replies is never.
+    std::optional<std::string> prompt;
+    common_sampler_ptr         unused_sampler;
 };

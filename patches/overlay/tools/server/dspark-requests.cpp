@@ -1,5 +1,8 @@
 #include "dspark-requests.h"
 
+#include "dspark-args.h"
+
+#include <algorithm>
 #include <cstdlib>
 
 static void think_unless_told(json & body, bool is_on) {
@@ -31,22 +34,7 @@ static void settle_tools(json & body, const server_chat_params & options) {
     }
 }
 
-// A grammar gives the model a schema's shape, but not its prose.
-static void show_described_schema(json & body) {
-    const json        format      = json_value(json_value(body, "response_format", json()), "json_schema", json());
-    const std::string description = json_value(format, "description", std::string());
-    const std::string schema      = json_value(format, "schema", json::object()).dump();
-    if (description.empty() && schema.find("\"description\":\"") == std::string::npos) {
-        return;
-    }
-    const std::string text =
-        (description.empty() ? "" : description + "\n") + "Answer in JSON with this schema: " + schema;
-
-    json & first = body.at("messages").at(0);
-    if (first.at("role") == "system" && first.at("content").is_string()) {
-        first["content"] = first.at("content").get<std::string>() + "\n\n" + text;
-        return;
-    }
+static void open_with_system_text(json & body, const std::string & text) {
     json messages = json::array({
         json::object({ { "role", "system" }, { "content", text } }
         )
@@ -55,7 +43,55 @@ static void show_described_schema(json & body) {
     body["messages"] = messages;
 }
 
-static void check_logit_bias(const json & biases, const llama_vocab * vocab) {
+static void add_system_text(json & body, const std::string & text) {
+    json & first = body.at("messages").at(0);
+    if (first.at("role") == "system" && first.at("content").is_string()) {
+        first["content"] = first.at("content").get<std::string>() + "\n\n" + text;
+    } else {
+        open_with_system_text(body, text);
+    }
+}
+
+static void apply_chat_defaults(json & body) {
+    const json & defaults   = dspark_given_model_flags().chat_defaults;
+    const json & messages   = body.at("messages");
+    const bool   has_system = std::any_of(messages.begin(), messages.end(), [](const json & message) {
+        return message.at("role") == "system" || message.at("role") == "developer";
+    });
+    if (const std::string system = defaults.value("system", ""); !system.empty() && !has_system) {
+        open_with_system_text(body, system);
+    }
+    const bool has_format = !json_value(body, "response_format", json()).empty() || body.contains("json_schema") ||
+                            !json_value(body, "grammar", std::string()).empty();
+    if (defaults.contains("schema") && !has_format) {
+        body["response_format"] = {
+            { "type",        "json_schema"                           },
+            { "json_schema", { { "schema", defaults.at("schema") } } }
+        };
+    }
+}
+
+static void ask_for_verbosity(json & body) {
+    const std::string level = json_value(body, "verbosity", std::string());
+    if (level == "low" || level == "high") {
+        add_system_text(body, level == "low" ? "Keep your answers short." : "Give thorough answers.");
+    }
+}
+
+// A grammar gives the model a schema's shape, but not its prose.
+static void show_described_schema(json & body) {
+    const json        format      = json_value(json_value(body, "response_format", json()), "json_schema", json());
+    const std::string description = json_value(format, "description", std::string());
+    const std::string schema      = json_value(format, "schema", json::object()).dump();
+    if (description.empty() && schema.find("\"description\":\"") == std::string::npos) {
+        return;
+    }
+    add_system_text(body,
+                    (description.empty() ? "" : description + "\n") + "Answer in JSON with this schema: " + schema);
+}
+
+void dspark_check_logit_bias(const json & body, const llama_vocab * vocab) {
+    const json biases = json_value(body, "logit_bias", json());
     if (!biases.is_object()) {
         return;
     }
@@ -72,10 +108,11 @@ static void check_logit_bias(const json & biases, const llama_vocab * vocab) {
     }
 }
 
-void dspark_settle_request(json & body, const server_chat_params & options, const llama_vocab * vocab) {
+void dspark_settle_request(json & body, const server_chat_params & options) {
+    apply_chat_defaults(body);
     settle_tools(body, options);
+    ask_for_verbosity(body);
     show_described_schema(body);
-    check_logit_bias(json_value(body, "logit_bias", json()), vocab);
 
     const std::string effort = json_value(body, "reasoning_effort", std::string());
     if (!effort.empty()) {

@@ -4,10 +4,13 @@
 #include "server-common.h"
 
 // Before the template runs.
-void dspark_settle_request(json & body, const server_chat_params & options, const llama_vocab * vocab);
+void dspark_settle_request(json & body, const server_chat_params & options);
 
 // After it. Most parsers let a response format push the tools aside.
 void dspark_require_tool_grammar(const common_chat_templates_inputs & inputs, const common_chat_session & session);
+
+// For any completion. The server would pass over a token that the model does not have.
+void dspark_check_logit_bias(const json & body, const llama_vocab * vocab);
 
 // Vocabularies mark some ordinary text as special, such as /think or <arguments>. Markers of the chat's structure are not text.
 bool dspark_is_reply_text(const llama_vocab * vocab, llama_token token);

@@ -2,12 +2,15 @@
 
 dspark_prompt_store prompt_store;
 
+static bool may_store(const server_task & task) {
+    return task.need_sampling() && task.params.cache_prompt && task.params.store_prompt;
+}
+
+// The slot's last task does not decide: one that was refused or cancelled early leaves the tokens of the one before it.
 void keep_prompt(const server_slot & slot) {
     constexpr int MIN_TOKENS = 128;
 
-    const server_task * task = slot.task_prev.get();
-    if (!prompt_store.is_on() || slot.is_processing() || slot.prompt.n_tokens() < MIN_TOKENS || !task ||
-        !task->need_sampling() || !task->params.cache_prompt) {
+    if (!prompt_store.is_on() || slot.is_processing() || slot.prompt.n_tokens() < MIN_TOKENS || !slot.prompt.may_store) {
         return;
     }
     const llama_tokens tokens = slot.prompt.tokens.get_text_tokens();
@@ -69,7 +72,7 @@ void exchange_prompt(server_slot & slot, const server_task & task) {
     const size_t n_shared   = is_reusing ? slot.prompt.tokens.get_common_prefix(task.tokens) : 0;
     const auto   better     = is_reusing ? prompt_store.find(task.tokens.get_text_tokens(), n_shared + MIN_GAIN) : std::nullopt;
 
-    if (2 * n_shared < slot.prompt.tokens.size()) {
+    if (2 * n_shared < slot.prompt.tokens.size() || !may_store(task)) {
         keep_prompt(slot);
     }
     if (better && better->n_tokens < static_cast<size_t>(slot.n_ctx)) {

@@ -13,13 +13,14 @@
 
 class dspark_text {
   public:
-    explicit dspark_text(const llama_vocab * vocab);
+    dspark_text(const llama_vocab * vocab, const server_chat_params & options);
 
-    // All but a reply that is being continued, whose tokens the client may well mean.
+    // Marks what the template will see, and nothing that the grammar or the parser is made from.
     void mark(common_chat_templates_inputs & inputs);
 
     // The request's "prompt": the rendered text itself, or its tokens if a message could have spelt a control token.
-    json prompt(const std::string & rendered) const;
+    // Throws std::invalid_argument where such text cannot be kept as text.
+    json prompt(const common_chat_templates_inputs & inputs, const common_chat_session & session);
 
     static std::string unmarked(std::string text);
 
@@ -29,11 +30,22 @@ class dspark_text {
     bool             is_control(std::string_view piece) const;
     bool             could_start_added(std::string_view end) const;
 
-    std::string marked(std::string_view text);
+    // Their offsets and names.
+    std::vector<std::pair<size_t, std::string_view>> controls_in(std::string_view text) const;
+
+    std::string marked(std::string_view text, const std::set<llama_token> & spared = {});
     json        marked_json(const json & value);
-    json        marked_schema(const json & schema);
+    void        mark_json_text(std::string & text);
+    void        mark_message(common_chat_msg & message);
+    void        hide_separators(common_chat_msg & reply);
+    void mark_prefill(std::string & rendered, const common_chat_msg & prefill, const common_chat_session & session);
+
+    void require_schema_unseen(const common_chat_templates_inputs & inputs, const std::string & rendered) const;
+
+    llama_tokens tokenized(const std::string & rendered) const;
 
     const llama_vocab *                               vocab;
+    const server_chat_params &                        options;
     std::unordered_map<std::string_view, llama_token> added;
     std::set<size_t, std::greater<>>                  lengths;
     std::array<bool, 256>                             is_first_byte = {};

@@ -1,19 +1,25 @@
 // Chat Completions: the forms that the server's own route does not know become ones that it does.
+#include "history.h"
 #include "request.h"
 
 namespace dspark_apis {
 
 namespace {
 
-content chat_content(const field & given) {
+// Some clients keep the thinking among the parts.
+content chat_content(const field & given, content & thinking) {
     if (given.is_text()) {
         return content(given.text());
     }
     content parts;
     for (const field & part : given.items()) {
-        const std::string type = part["type"].text();
-        if (type == "text" || type == "refusal") {
-            parts.add_text(part[type.c_str()].text());
+        const std::string type = part.is_text() ? "" : part["type"].text();
+        if (part.is_text()) {
+            parts.add_text(part.text());
+        } else if (type == "text" || type == "input_text" || type == "output_text" || type == "refusal") {
+            parts.add_text(part[type == "refusal" ? "refusal" : "text"].text());
+        } else if (type == "thinking" || type == "reasoning") {
+            thinking.append(chat_content(part[part["text"] ? "text" : type.c_str()], thinking));
         } else if (type == "image_url" || type == "input_audio" || type == "input_video" || type == "video_url") {
             parts.add_media(part.object());
         } else {
@@ -21,11 +27,6 @@ content chat_content(const field & given) {
         }
     }
     return parts;
-}
-
-// Some clients send the object itself.
-std::string chat_arguments(const field & arguments) {
-    return !arguments || arguments.is_text() ? arguments.text_or("") : arguments.object().dump();
 }
 
 json chat_calls(const field & message) {
@@ -36,12 +37,12 @@ json chat_calls(const field & message) {
             calls.push_back(
                 function_call(id, call["custom"]["name"].text(), custom_arguments(call["custom"]["input"])));
         } else {
-            const field function = call["function"];
-            calls.push_back(function_call(id, function["name"].text(), chat_arguments(function["arguments"])));
+            const field function = call["name"] && !call["function"] ? call : call["function"];
+            calls.push_back(function_call(id, function["name"].text(), arguments_text(function["arguments"])));
         }
     }
     if (const field call = message["function_call"]) {
-        calls.push_back(function_call("", call["name"].text(), chat_arguments(call["arguments"])));
+        calls.push_back(function_call("", call["name"].text(), arguments_text(call["arguments"])));
     }
     return calls;
 }
@@ -55,10 +56,12 @@ json chat_message(const field & message) {
     }
 
     json plain = message.members();
-    for (const char * key : { "refusal", "tool_calls", "function_call", "reasoning" }) {
+    for (const char * key : { "refusal", "tool_calls", "function_call", "reasoning", "reasoning_content" }) {
         plain.erase(key);
     }
-    content parts = chat_content(message["content"]);
+    const auto data = is_result ? result_as_data(message["content"]) : std::nullopt;
+    content    thinking;
+    content    parts = data ? content(*data) : chat_content(message["content"], thinking);
     parts.add_text(message["refusal"].text_or(""));
     const std::string speaker = message["name"].text_or("");
     if (!is_result && !speaker.empty() && !parts.empty()) {  // templates do not show it
@@ -70,10 +73,13 @@ json chat_message(const field & message) {
     plain["role"]    = is_result ? "tool" : role;
     plain["content"] = parts.value();
 
-    const field thinking =
-        message[message["reasoning"].is_text() && !message["reasoning_content"] ? "reasoning" : "reasoning_content"];
-    if (thinking) {
-        plain["reasoning_content"] = thinking.text();
+    if (thinking.empty()) {
+        thinking.add_text(thinking_in(message));
+    } else if (role != "assistant") {
+        message["role"].refuse("must be 'assistant' in a message with thinking.");
+    }
+    if (!thinking.empty()) {
+        plain["reasoning_content"] = thinking.value();
     }
     if (const field id = message["tool_call_id"]) {
         plain["tool_call_id"] = id.text();
@@ -90,7 +96,7 @@ json chat_message(const field & message) {
 void read_chat_tools(const field & body, request & out) {
     const auto add_function = [&](const field & function) {
         out.add_function({ tool::FUNCTION, function["name"].text(), "" }, function["description"].text_or(""),
-                         function["parameters"]);
+                         function["parameters"], function["strict"]);
     };
     for (const field & given : body["tools"].items()) {
         if (given["type"].one_of({ "function", "custom" }) == "function") {
@@ -152,11 +158,8 @@ request read_chat(const json & given) {
     if (body["logprobs"].is_true()) {
         out.set_logprobs(body["top_logprobs"]);
     }
-    if (!body["stop"].is_text()) {
-        for (const field & word : body["stop"].items()) {
-            word.text();
-        }
-    }
+    body["stop"].texts();
+    out.set_verbosity(body["verbosity"]);
     if (const field format = body["response_format"]; !format.is_unused()) {
         const field wrapper = format["json_schema"] ? format["json_schema"] : format;
         if (format["type"].one_of({ "text", "json_object", "json_schema" }) == "json_schema") {

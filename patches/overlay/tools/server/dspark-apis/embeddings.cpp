@@ -22,14 +22,14 @@ std::vector<float> shortened(const json & embedding, const field & dimensions) {
 }
 
 // The server takes a text that exceeds a batch for a fault of its own, and advises a flag that cannot help.
-json embedded(const inner_server & server, const server_http_req & outer, const json & body) {
+json pooled(const inner_route & route, const server_http_req & outer, const json & body) {
     try {
-        return server.embeddings.ask(outer, body);
+        return route.ask(outer, body);
     } catch (failure & thrown) {
         const std::string message = thrown.error.value("message", "");
         if (const size_t end = message.find(" is too large to process"); end != std::string::npos) {
-            thrown.error = error_of(
-                400, "The " + message.substr(0, end) + " is longer than this embedding model's context. Split it.");
+            thrown.error =
+                error_of(400, "The " + message.substr(0, end) + " is longer than this model's context. Split it.");
         }
         throw;
     }
@@ -106,10 +106,10 @@ embedded_texts embed_for_ollama(const inner_server &    server,
     }
     embedded_texts result;
     if (!texts.empty()) {
-        const json answer = embedded(server, outer,
-                                     {
-                                         { "model", model.name },
-                                         { "input", texts      }
+        const json answer = pooled(server.embeddings, outer,
+                                   {
+                                       { "model", model.name },
+                                       { "input", texts      }
         });
         for (const json & entry : answer.at("data")) {
             result.vectors.push_back(shortened(entry.at("embedding"), body["dimensions"]));
@@ -130,7 +130,7 @@ server_http_res_ptr openai_embeddings(const inner_server & server, const server_
     json asked     = body.members();
     asked["model"] = server.chosen(outer, given, purpose::EMBEDDING, 400).name;
     asked.erase("encoding_format");
-    json answer = embedded(server, outer, asked);
+    json answer = pooled(server.embeddings, outer, asked);
     if (answer.contains("data")) {  // with `content` for `input`, the answer has llama.cpp's own form
         for (json & entry : answer.at("data")) {
             const std::vector<float> values = shortened(entry.at("embedding"), body["dimensions"]);
@@ -140,6 +140,13 @@ server_http_res_ptr openai_embeddings(const inner_server & server, const server_
         }
     }
     return json_response(answer);
+}
+
+server_http_res_ptr ranked_documents(const inner_server & server, const server_http_req & outer) {
+    const json given = json::parse(outer.body);
+    json       asked = field(given).members();
+    asked["model"]   = server.chosen(outer, given, purpose::RANKING, 400).name;
+    return json_response(pooled(server.rerank, outer, asked));
 }
 
 server_http_res_ptr ollama_embed(const inner_server & server, const server_http_req & outer) {

@@ -17,9 +17,6 @@ std::string reworded(std::string message) {
               "The reply's start does not fit its format or grammar. If the last message is the assistant's, leave it "
                "out."                                                                                                       },
              { ", try increasing it",                                                   ". Shorten it, or raise --ctx."     },
-             { "This server does not support embeddings. Start it with `--embeddings`",
-              "This is a chat model, which gives no embeddings. Serve an embedding model's GGUF file beside it: "
-              "`dspark serve MODEL EMBEDDING.gguf`."                                                                        },
              { "Start it with `--",                                                     "Start it with `dspark serve -- --" },
              { "Invalid API Key",
               "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY."                    },
@@ -123,7 +120,8 @@ std::optional<std::string> error_body(const std::string & path,
     if (is_ollama_route(path)) {
         return error_object(error.at("message")).dump_safe();
     }
-    const bool is_openai = string_ends_with(path, "/chat/completions") || string_ends_with(path, "/responses");
+    const bool is_openai = string_ends_with(path, "/chat/completions") || string_ends_with(path, "/v1/completions") ||
+                           string_ends_with(path, "/responses");
     return error_object(is_openai ? openai_error(error) : error).dump_safe();
 }
 

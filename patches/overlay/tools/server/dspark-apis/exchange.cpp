@@ -211,6 +211,12 @@ server_http_res_ptr json_response(const json & body, int status) {
     return response;
 }
 
+server_http_res_ptr json_line(const json & body) {
+    server_http_res_ptr response = json_response(body);
+    response->data += "\n";
+    return response;
+}
+
 void warn_of(const std::set<std::string> & left_out, server_http_res & response) {
     if (!left_out.empty()) {
         std::string names = string_join(std::vector<std::string>(left_out.begin(), left_out.end()), ", ");

@@ -63,6 +63,9 @@ class exchange : public server_http_res {
 
 server_http_res_ptr json_response(const json & body, int status = 200);
 
+// A body that is a whole stream of Ollama's too.
+server_http_res_ptr json_line(const json & body);
+
 // Names them in the log, and in a header of the response.
 void warn_of(const std::set<std::string> & left_out, server_http_res & response);
 

@@ -55,6 +55,14 @@ std::vector<field> field::items() const {
     return found;
 }
 
+std::vector<std::string> field::texts() const {
+    std::vector<std::string> found;
+    for (const field & item : is_text() ? std::vector<field>{ *this } : items()) {
+        found.push_back(item.text());
+    }
+    return found;
+}
+
 json field::members() const {
     json kept = object();
     for (const auto & [key, member] : node->items()) {

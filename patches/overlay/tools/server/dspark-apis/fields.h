@@ -41,6 +41,9 @@ class field {
     const json &       object() const;
     std::vector<field> items() const;  // none if absent
 
+    // A list of texts, or one alone.
+    std::vector<std::string> texts() const;
+
     // An object's members, less those that are null.
     json members() const;
 

@@ -1,16 +1,13 @@
 #include "inner-server.h"
 
+#include "dspark-args.h"
 #include "errors.h"
+#include "names.h"
 #include "server-context.h"
 
 namespace dspark_apis {
 
 namespace {
-
-std::string comparable(std::string name) {
-    std::transform(name.begin(), name.end(), name.begin(), [](unsigned char c) { return std::tolower(c); });
-    return string_ends_with(name, ":latest") ? name.substr(0, name.rfind(':')) : name;
-}
 
 // A router tells of a model by the command line that would start it.
 void read_command(const std::vector<std::string> & words, served_model & model) {
@@ -23,40 +20,81 @@ void read_command(const std::vector<std::string> & words, served_model & model) 
             model.n_ctx       = std::min(std::atoi(value.c_str()), trained ? trained : INT32_MAX);
         } else if (words[i] == "--device") {
             model.is_on_gpu = value != "none";
+        } else if (words[i] == "--model-argument") {
+            model.argument = value;
         } else if (words[i] == "--embeddings") {
-            model.embeds = true;
+            model.has_embedding_flag = true;
+        } else if (words[i] == "--reranking") {
+            model.has_embedding_flag = model.has_ranking_flag = true;
+        } else if (words[i] == "--pooling") {
+            model.has_ranking_flag = value == "rank";
         }
     }
 }
 
 std::optional<served_model> find_named(const std::vector<served_model> & models, const std::string & name) {
-    std::optional<served_model> found;
+    std::map<std::string, const served_model *> known;
     for (const served_model & model : models) {
-        if (model.name == name) {
-            return model;
-        }
-        const auto is_same = [&](const std::string & other) {
-            return comparable(other) == comparable(name);
-        };
-        if (is_same(model.name) || std::any_of(model.aliases.begin(), model.aliases.end(), is_same)) {
-            found = model;
+        known[model.name] = &model;
+        for (const std::string & alias : model.aliases) {
+            known.emplace(alias, &model);
         }
     }
-    return found;
+    const auto found = find_by_name(known, name);
+    return found == known.end() ? std::nullopt : std::optional(*found->second);
 }
 
-bool suits(const served_model & model, purpose wanted) {
-    return wanted == purpose::ANY || (wanted == purpose::CHAT ? model.chats() : model.embeds);
+std::string why_unsuited(const served_model & model, purpose wanted) {
+    const char * kind = model.suits(purpose::CHAT)      ? "a chat model" :
+                        model.suits(purpose::EMBEDDING) ? "an embedding model" :
+                        model.suits(purpose::RANKING)   ? "a reranker" :
+                                                          nullptr;
+    if (!kind) {
+        return "'" + model.name + "' was started with flags for " +
+               (model.has_ranking_flag ? "reranking" : "embeddings") +
+               " that do not fit it. Run `dspark serve` without them: it gives each model the flags that it needs.";
+    }
+    const char * lack = wanted == purpose::CHAT      ? "cannot chat" :
+                        wanted == purpose::EMBEDDING ? "gives no embeddings" :
+                                                       "cannot rank documents";
+    return "'" + model.name + "' is " + kind + ", which " + lack + ".";
+}
+
+const char * how_to_serve(purpose wanted) {
+    switch (wanted) {
+        case purpose::EMBEDDING:
+            return "Serve an embedding model's GGUF file beside it: `dspark serve MODEL EMBEDDING.gguf`.";
+        case purpose::RANKING:
+            return "Serve a reranker model's GGUF file beside it: `dspark serve MODEL RERANKER.gguf`.";
+        default:
+            return "Serve a chat model beside it: `dspark serve MODEL OTHER.gguf`.";
+    }
 }
 
 }  // namespace
+
+// Pooling by rank leaves one score where a vector or the logits would be, and only a reranker's means anything.
+bool served_model::suits(purpose wanted) const {
+    switch (wanted) {
+        case purpose::CHAT:  // --embeddings can be given to a chat model too
+            return !has_embedding_flag || (suits(purpose::EMBEDDING) && !file().is_embedding_model());
+        case purpose::EMBEDDING:
+            return has_embedding_flag && !has_ranking_flag && !file().pools_by_rank();
+        case purpose::RANKING:
+            return has_embedding_flag && has_ranking_flag && (file().pools_by_rank() || file().has_classifier);
+        default:
+            return true;
+    }
+}
 
 inner_server::inner_server(const server_routes & routes, const common_params & params) :
     params(params),
     chat{ routes.post_chat_completions, params.api_prefix + "/v1/chat/completions" },
     completion{ routes.post_completions_oai, params.api_prefix + "/v1/completions" },
     embeddings{ routes.post_embeddings_oai, params.api_prefix + "/v1/embeddings" },
+    rerank{ routes.post_rerank, params.api_prefix + "/v1/rerank" },
     tokenize{ routes.post_tokenize, params.api_prefix + "/tokenize" },
+    detokenize{ routes.post_detokenize, params.api_prefix + "/detokenize" },
     listing{ routes.get_models, params.api_prefix + "/v1/models" },
     properties{ routes.get_props, params.api_prefix + "/props" } {}
 
@@ -77,7 +115,10 @@ std::vector<served_model> inner_server::models(const server_http_req & outer) co
             model.path      = params.model.path;
             model.is_loaded = params.sleep_idle_seconds < 0 || properties.ask(plain, json()).at("is_sleeping") == false;
             model.is_on_gpu = !params.devices.empty() && params.devices.front();
-            model.embeds    = params.embedding;
+            model.argument  = dspark_given_model_flags().argument;
+
+            model.has_embedding_flag = params.embedding;
+            model.has_ranking_flag   = params.pooling_type == LLAMA_POOLING_TYPE_RANK;
         }
         found.push_back(std::move(model));
     }
@@ -99,26 +140,21 @@ served_model inner_server::chosen(const server_http_req & outer,
 
     std::vector<std::string> suited;
     for (const served_model & model : all) {
-        if (suits(model, wanted)) {
+        if (model.suits(wanted)) {
             suited.push_back(model.name);
         }
     }
     if (!found && suited.size() == 1) {
         found = find_named(all, suited.front());
     }
-    if (found && suits(*found, wanted)) {
+    if (found && found->suits(wanted)) {
         return *found;
     }
 
     const std::string remedy =
-        !suited.empty() ? "Set 'model' to one of: " + string_join(suited, ", ") + "." :
-        wanted == purpose::EMBEDDING ?
-                          "Serve an embedding model's GGUF file beside it: `dspark serve MODEL EMBEDDING.gguf`." :
-                          "Serve a chat model beside it: `dspark serve MODEL EMBEDDING.gguf`.";
+        suited.empty() ? how_to_serve(wanted) : "Set 'model' to one of: " + string_join(suited, ", ") + ".";
     if (found || (suited.empty() && !all.empty())) {
-        const char * what = wanted == purpose::CHAT ? "' is an embedding model, which cannot chat. " :
-                                                      "' is a chat model, which gives no embeddings. ";
-        throw failure{ error_of(400, "'" + found.value_or(all.front()).name + what + remedy) };
+        throw failure{ error_of(400, why_unsuited(found.value_or(all.front()), wanted) + " " + remedy) };
     }
     throw failure{ name.empty() ? error_of(400, "The request names no model. " + remedy) :
                                   error_of(status_if_unknown, "model '" + name + "' not found. " + remedy) };

@@ -1,5 +1,6 @@
 // Anthropic's Messages API.
 #include "common.h"
+#include "history.h"
 #include "request.h"
 
 namespace dspark_apis {
@@ -57,7 +58,8 @@ content block_list(const field & given) {
 
 content tool_result(const field & block) {
     content parts(block["is_error"].is_true() || block["status"].text_or("") == "failed" ? "Error:" : "");
-    parts.append(block_list(block["content"]));
+    const auto data = result_as_data(block["content"]);
+    parts.append(data ? content(*data) : block_list(block["content"]));
     return parts;
 }
 
@@ -78,13 +80,13 @@ void read_turn(const field & message, request & out) {
     };
     for (const field & block : message["content"].items()) {
         const std::string type = block["type"].text();
+        block["toolset_name"].refuse_if_used("this server has none of Anthropic's toolsets.");
         if (type == "tool_result" && role == "user") {
             end_parts();
-            out.add_result(block["tool_use_id"].text(), tool_result(block));
+            out.add_result(block["tool_use_id"].text(), "", tool_result(block));
         } else if (type == "tool_use" && role == "assistant") {
             end_parts();
-            out.add_call(block["id"].text_or(""), block["name"].text(),
-                         block["input"] ? block["input"].object().dump() : "");
+            out.add_call(block["id"].text_or(""), block["name"].text(), arguments_text(block["input"]));
         } else if (type == "thinking" && role == "assistant") {
             end_parts();
             out.add_thinking(block["thinking"].is_unused() ? unsealed(block["signature"].text_or("")) :
@@ -96,6 +98,20 @@ void read_turn(const field & message, request & out) {
         }
     }
     end_parts();
+}
+
+// A system message may be meant for one turn alone.
+void read_turns(const std::vector<field> & messages, request & out) {
+    size_t last_question = 0;
+    for (size_t at = 0; at < messages.size(); ++at) {
+        last_question = messages[at]["role"].value() == "user" ? at : last_question;
+    }
+    for (size_t at = 0; at < messages.size(); ++at) {
+        const field until = messages[at]["clear_at"];
+        if (!until || until.one_of({ "never", "next_user_message" }) == "never" || at >= last_question) {
+            read_turn(messages[at], out);
+        }
+    }
 }
 
 // Claude Code opens its system prompt with a line for Anthropic's accounts. Parts of it change with each request and
@@ -124,7 +140,9 @@ void read_messages_tools(const field & body, request & out) {
             for (const field & example : given["input_examples"].items()) {
                 description += "\nExample input: " + example.object().dump();
             }
-            out.add_function({ tool::FUNCTION, given["name"].text(), "" }, description, given["input_schema"]);
+            require_direct_calls(given);
+            out.add_function({ tool::FUNCTION, given["name"].text(), "" }, description, given["input_schema"],
+                             given["strict"]);
         } else if (is_hosted_by_anthropic(type)) {
             out.left_out.insert(type);
         } else {
@@ -143,11 +161,12 @@ void read_messages_tools(const field & body, request & out) {
     }
 }
 
+// In this API only `thinking` turns it on, and agents send an effort with every request.
 void read_thinking(const field & body, request & out) {
-    if (const field effort = body["output_config"]["effort"]) {
+    const field thinking = body["thinking"];
+    if (const field effort = body["output_config"]["effort"]; effort && thinking) {
         out.chat["reasoning_effort"] = effort.text();
     }
-    const field thinking = body["thinking"];
     if (thinking && !body["chat_template_kwargs"]["enable_thinking"]) {
         const std::string type = thinking["type"].one_of({ "enabled", "adaptive", "between_tools", "disabled" });
         out.chat["chat_template_kwargs"]["enable_thinking"] = type != "disabled";
@@ -167,13 +186,17 @@ request read_messages(const json & given) {
 
     body["container"].refuse_if_used("this server runs no code.");
     body["mcp_servers"].refuse_if_used("this server calls no tools itself. Offer them under 'tools'.");
+    body["thread"].refuse_if_used("this server keeps no conversations. Send all of it in 'messages'.");
+    body["compaction"].refuse_if_used("ask for a summary in a message.");
+    body["server_timeout_minutes"].refuse_if_used("a reply ends when its client hangs up.");
+    body["output_config"]["task_budget"].refuse_if_used("limit each reply with 'max_tokens'.");
+    if (const field resumption = body["resumption"]) {
+        resumption["type"].one_of({ "disabled" });
+    }
     out.chat.erase("system");
     out.chat["max_tokens"] = body["max_tokens"] ? body["max_tokens"].integer() : DEFAULT_MAX_TOKENS;
     if (const field words = body["stop_sequences"]) {
-        out.chat["stop"] = json::array();
-        for (const field & word : words.items()) {
-            out.chat["stop"].push_back(word.text());
-        }
+        out.chat["stop"] = words.texts();
     }
     if (const field format = body["output_format"] ? body["output_format"] : body["output_config"]["format"]) {
         format["type"].one_of({ "json_schema" });
@@ -185,9 +208,7 @@ request read_messages(const json & given) {
     if (const content system = block_list(body["system"]); !system.empty()) {
         out.add_message("system", system.value().is_string() ? content(without_stamp(system.value())) : system);
     }
-    for (const field & message : body["messages"].items()) {
-        read_turn(message, out);
-    }
+    read_turns(body["messages"].items(), out);
     out.finish(body["messages"]);
     return out;
 }

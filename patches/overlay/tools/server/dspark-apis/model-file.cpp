@@ -54,6 +54,10 @@ bool model_file::is_embedding_model() const {
            pooling == LLAMA_POOLING_TYPE_LAST;
 }
 
+bool model_file::pools_by_rank() const {
+    return model_field("pooling_type") == LLAMA_POOLING_TYPE_RANK;
+}
+
 bool model_file::template_mentions(const char * word) const {
     const std::string templates =
         fields.value("tokenizer.chat_template", "") + fields.value("tokenizer.chat_template.tool_use", "");
@@ -81,6 +85,9 @@ model_file read_model_file(const std::string & path) {
     for (int64_t tensor = 0; tensor < gguf_get_n_tensors(header.get()); ++tensor) {
         const int64_t * shape = gguf_get_tensor_ne(header.get(), tensor);
         file.n_weights += shape[0] * shape[1] * shape[2] * shape[3];
+    }
+    for (const char * name : { "cls.weight", "cls.output.weight" }) {
+        file.has_classifier |= gguf_find_tensor(header.get(), name) >= 0;
     }
     read_status(path, file);
     return known[path] = file;

@@ -14,11 +14,14 @@ struct model_file {
     std::time_t modified    = 0;
     std::string fingerprint = std::string(64, '0');  // of its path, size and time
 
+    bool has_classifier = false;
+
     std::string architecture() const { return fields.value("general.architecture", ""); }
 
     json model_field(const std::string & name) const { return fields.value(architecture() + "." + name, json()); }
 
     bool is_embedding_model() const;
+    bool pools_by_rank() const;
     bool template_mentions(const char * word) const;
 };
 

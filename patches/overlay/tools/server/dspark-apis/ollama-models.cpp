@@ -1,5 +1,6 @@
 // Ollama's routes that describe models.
 #include "common.h"
+#include "errors.h"
 #include "ollama.h"
 
 namespace dspark_apis {
@@ -53,18 +54,24 @@ json capabilities_of(const served_model & model, const model_file & file) {
     const auto mentions = [&](const char * word) {
         return file.template_mentions(word);
     };
-    json found = json::array();
+    const bool chats = model.suits(purpose::CHAT);
+    json       found = json::array();
     for (const auto & [name, is_had] : std::initializer_list<std::pair<const char *, bool>>{
-             { "completion", model.chats()                                                         },
-             { "tools",      model.chats() && mentions("tools")                                    },
-             { "thinking",   model.chats() && (mentions("enable_thinking") || mentions("<think>")) },
-             { "embedding",  model.embeds                                                          },
+             { "completion", chats                                                         },
+             { "tools",      chats && mentions("tools")                                    },
+             { "thinking",   chats && (mentions("enable_thinking") || mentions("<think>")) },
+             { "embedding",  model.suits(purpose::EMBEDDING)                               },
     }) {
         if (is_had) {
             found.push_back(name);
         }
     }
     return found;
+}
+
+// Older clients call it `name`.
+field name_in(const field & body) {
+    return body[body["model"].is_unused() ? "name" : "model"];
 }
 
 }  // namespace
@@ -97,10 +104,24 @@ server_http_res_ptr ollama_ps(const inner_server & server, const server_http_req
     });
 }
 
+// Apps pull a model to be sure that it is there.
+server_http_res_ptr ollama_pull(const inner_server & server, const server_http_req & outer) {
+    const json        given = json::parse(outer.body);
+    const std::string name  = name_in(field(given)).text();
+    if (!server.named(outer, name)) {
+        throw failure{ error_of(404, "model '" + name +
+                                         "' not found, and downloads are not offered by this server. /api/tags lists "
+                                         "the models that `dspark serve` was given.") };
+    }
+    return json_line({
+        { "status", "success" }
+    });
+}
+
 server_http_res_ptr ollama_show(const inner_server & server, const server_http_req & outer) {
     const json given = json::parse(outer.body);
     const json named = {
-        { "model", field(given)[field(given)["model"].is_unused() ? "name" : "model"].value() }
+        { "model", name_in(field(given)).value() }
     };
     const served_model model = server.chosen(outer, named, purpose::ANY, 404);
     const model_file   file  = model.file();

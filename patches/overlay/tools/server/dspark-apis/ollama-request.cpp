@@ -1,5 +1,6 @@
 // Requests to Ollama's /api/chat and /api/generate.
 #include "common.h"
+#include "history.h"
 #include "ollama.h"
 
 namespace dspark_apis {
@@ -34,10 +35,7 @@ void read_options(const field & options, request & out) {
         if (name == "num_predict") {
             out.chat["max_tokens"] = option.integer() > 0 ? option.integer() : -1;
         } else if (name == "stop") {
-            out.chat["stop"] = json::array();
-            for (const field & word : option.is_text() ? std::vector<field>{ option } : option.items()) {
-                out.chat["stop"].push_back(word.text());
-            }
+            out.chat["stop"] = option.texts();
         } else if (SAMPLING_OPTIONS.count(name)) {
             constexpr int WHOLE_CONTEXT = 1 << 17;
             out.chat[name] = option.integer() == -1 && name == "repeat_last_n" ? json(WHOLE_CONTEXT) : value;
@@ -69,7 +67,7 @@ request read_settings(const json & given) {
     } else if (format && !format.is_text()) {
         out.set_schema(format, "");
     }
-    if (body["logprobs"].is_true()) {
+    if (body["logprobs"].is_true() || (body["top_logprobs"] && body["top_logprobs"].integer() != 0)) {
         out.set_logprobs(body["top_logprobs"]);
     }
     return out;
@@ -85,25 +83,23 @@ content with_images(const field & text, const field & images) {
 
 void read_ollama_message(const field & message, request & out) {
     const std::string role  = message["role"].one_of({ "system", "user", "assistant", "tool" });
-    const content     parts = with_images(message["content"], message["images"]);
+    const auto        data  = role == "tool" ? result_as_data(message["content"]) : std::nullopt;
+    const content     parts = data ? content(*data) : with_images(message["content"], message["images"]);
     if (role != "assistant") {
         message["tool_calls"].refuse_if_used("only the assistant's messages have calls.");
     }
     if (role == "tool") {
-        out.add_result(message["tool_call_id"].text_or(""), parts);
-        if (const field name = message["tool_name"]) {
-            out.messages.back()["name"] = name.text();
-        }
+        out.add_result(message["tool_call_id"].text_or(""),
+                       message[message["tool_name"].is_unused() ? "name" : "tool_name"].text_or(""), parts);
         return;
     }
     if (role == "assistant") {
-        out.add_thinking(message["thinking"].text_or(""));
+        out.add_thinking(thinking_in(message));
     }
     out.add_message(role, parts);
     for (const field & call : message["tool_calls"].items()) {
-        const field arguments = call["function"]["arguments"];
-        out.add_call(call["id"].text_or(""), call["function"]["name"].text(),
-                     !arguments || arguments.is_text() ? arguments.text_or("") : arguments.object().dump());
+        const field function = call["function"];
+        out.add_call(call["id"].text_or(""), function["name"].text(), arguments_text(function["arguments"]));
     }
 }
 
@@ -138,7 +134,7 @@ request read_ollama_chat(const json & given) {
             offered["type"].one_of({ "function" });
         }
         out.add_function({ tool::FUNCTION, function["name"].text(), "" }, function["description"].text_or(""),
-                         function["parameters"]);
+                         function["parameters"], function["strict"]);
     }
     out.finish(body["messages"]);
     return out;

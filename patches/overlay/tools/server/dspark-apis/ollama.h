@@ -20,6 +20,7 @@ std::string ollama_time(std::time_t time);
 
 server_http_res_ptr ollama_tags(const inner_server & server, const server_http_req & outer);
 server_http_res_ptr ollama_ps(const inner_server & server, const server_http_req & outer);
+server_http_res_ptr ollama_pull(const inner_server & server, const server_http_req & outer);
 server_http_res_ptr ollama_show(const inner_server & server, const server_http_req & outer);
 
 }  // namespace dspark_apis

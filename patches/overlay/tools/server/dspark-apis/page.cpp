@@ -1,6 +1,7 @@
 #include "page.h"
 
 #include "common.h"
+#include "inner-server.h"
 
 #include <filesystem>
 
@@ -14,12 +15,38 @@ std::string html_escaped(std::string text) {
     return text;
 }
 
+std::string shell_word(std::string word) {
+    const auto is_plain = [](unsigned char c) {
+        return std::isalnum(c) || std::string_view("/._-:").find(c) != std::string_view::npos;
+    };
+    if (std::all_of(word.begin(), word.end(), is_plain)) {
+        return word;
+    }
+#ifdef _WIN32
+    return '"' + word + '"';
+#else
+    string_replace_all(word, "'", R"('\'')");
+    return "'" + word + "'";
+#endif
+}
+
+// A user's own GGUF file is served under its name, which `dspark serve` would not find it by.
+std::string argument_of(const served_model & model) {
+    const bool is_own_file = std::filesystem::u8path(model.path).stem() == std::filesystem::u8path(model.name);
+    return !model.argument.empty() ? model.argument : is_own_file ? model.path : model.name;
+}
+
 }  // namespace
 
-std::string start_page(const std::string & url, const std::vector<std::string> & models, const std::string & reason) {
+std::string start_page(const std::string &               url,
+                       int                               port,
+                       const std::vector<served_model> & models,
+                       const std::string &               reason) {
     std::string listed;
-    for (const std::string & name : models) {
-        listed += "<li><code>" + html_escaped(name) + "</code></li>";
+    std::string command = "dspark serve --ui --port " + std::to_string(port) + (models.empty() ? " MODEL" : "");
+    for (const served_model & model : models) {
+        listed += "<li><code>" + html_escaped(model.name) + "</code></li>";
+        command += " " + shell_word(argument_of(model));
     }
     const std::string base = html_escaped(url);
     return R"(<!doctype html>
@@ -46,8 +73,10 @@ th { font-weight: normal; text-align: left; padding-right: 1.5rem }
 )" + (reason.empty() ? "<ul>" + listed + "</ul>" : "<p>" + html_escaped(reason) + "</p>") +
            R"(
 <h2>To chat here</h2>
-<p>Start the server with <code>dspark serve --ui</code>. That builds llama.cpp's chat app once, with your Node.js, and
-serves it in place of this page.</p>
+<p>Stop the server, and start it again with this command and any other options that you gave it.</p>
+<p><code>)" +
+           html_escaped(command) + R"(</code></p>
+<p>That builds llama.cpp's chat app once, with your Node.js, and serves it in place of this page.</p>
 </html>
 )";
 }

@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "base64.hpp"
 #include "common.h"
+#include "history.h"
 
 #include <algorithm>
 
@@ -110,21 +111,25 @@ void request::add_call(const std::string & id, const std::string & name, const s
     turn["tool_calls"].push_back(function_call(id, name, arguments));
 }
 
-void request::add_result(const std::string & id, const content & parts) {
+void request::add_result(const std::string & id, const std::string & name, const content & parts) {
     messages.push_back({
         { "role",         "tool"        },
         { "tool_call_id", id            },
+        { "name",         name          },
         { "content",      parts.value() }
     });
 }
 
-void request::offer(const tool & origin, const std::string & description, const json & parameters) {
+void request::offer(const tool & origin, const std::string & description, const json & parameters, bool is_strict) {
     const std::string name     = origin.name_for_model();
-    const json        function = {
+    json              function = {
         { "name",        name        },
         { "description", description },
         { "parameters",  parameters  }
     };
+    if (is_strict) {
+        function["strict"] = true;
+    }
     const json offered = {
         { "type",     "function" },
         { "function", function   }
@@ -140,8 +145,11 @@ void request::offer(const tool & origin, const std::string & description, const 
     }
 }
 
-void request::add_function(const tool & origin, const std::string & description, const field & parameters) {
-    offer(origin, description, parameters ? parameters.object() : json::object());
+void request::add_function(const tool &        origin,
+                           const std::string & description,
+                           const field &       parameters,
+                           const field &       strict) {
+    offer(origin, description, parameters ? parameters.object() : json::object(), strict.is_true());
 }
 
 void request::add_custom(const tool & origin, std::string description, const field & grammar) {
@@ -158,7 +166,8 @@ void request::add_custom(const tool & origin, std::string description, const fie
               { "properties",           properties                    },
               { "required",             json::array({ CUSTOM_INPUT }) },
               { "additionalProperties", false                         }
-    });
+    },
+          false);
 }
 
 tool request::tool_named(const std::string & name_for_model) const {
@@ -204,6 +213,12 @@ void request::set_schema(const field & schema, const std::string & description) 
     };
 }
 
+void request::set_verbosity(const field & level) {
+    if (level) {
+        chat["verbosity"] = level.one_of({ "low", "medium", "high" });
+    }
+}
+
 // The server gives a token's own log-probability only along with at least one alternative.
 void request::set_logprobs(const field & n_top) {
     n_top_logprobs = n_top ? n_top.integer() : 0;
@@ -246,6 +261,7 @@ void request::finish(const field & source_of_messages) {
     for (const char * key : { "stream", "parallel_tool_calls" }) {
         body[key].is_true();  // the server would take another type for the default
     }
+    messages = with_results_in_order(messages, source_of_messages);
     join_last_turns(messages);
     chat["messages"] = std::move(messages);
     chat.erase("tools");
@@ -257,6 +273,13 @@ void request::finish(const field & source_of_messages) {
         for (const auto & [key, value] : extra.object().items()) {
             chat[key] = value;
         }
+    }
+}
+
+void require_direct_calls(const field & tool) {
+    const std::vector<std::string> callers = tool["allowed_callers"].texts();
+    if (!callers.empty() && std::find(callers.begin(), callers.end(), "direct") == callers.end()) {
+        tool["allowed_callers"].refuse("must include 'direct', as this server runs no code that could call the tool.");
     }
 }
 

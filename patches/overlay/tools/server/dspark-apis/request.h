@@ -51,9 +51,12 @@ struct request {
     void add_message(const std::string & role, const content & parts);
     void add_thinking(const std::string & text);
     void add_call(const std::string & id, const std::string & name, const std::string & arguments);
-    void add_result(const std::string & id, const content & parts);
+    void add_result(const std::string & id, const std::string & name, const content & parts);
 
-    void add_function(const tool & origin, const std::string & description, const field & parameters);
+    void add_function(const tool &        origin,
+                      const std::string & description,
+                      const field &       parameters,
+                      const field &       strict);
     void add_custom(const tool & origin, std::string description, const field & grammar);
 
     // After the tools are added.
@@ -61,6 +64,7 @@ struct request {
     void force_tool(const field & name);
 
     void set_schema(const field & schema, const std::string & description);
+    void set_verbosity(const field & level);
     void set_logprobs(const field & n_top);
 
     // Puts the messages and tools into `chat`, with llama.cpp's `extra_params` on top.
@@ -72,13 +76,15 @@ struct request {
 
   private:
     json & assistant_turn(bool may_follow_text, bool may_follow_calls);
-    void   offer(const tool & origin, const std::string & description, const json & parameters);
+    void   offer(const tool & origin, const std::string & description, const json & parameters, bool is_strict);
 
     json functions = json::array();
 };
 
 json        function_call(const std::string & id, const std::string & name, const std::string & arguments);
 std::string custom_arguments(const field & input);
+
+void require_direct_calls(const field & tool);
 
 // Thinking that a client is to hand back unread. Another server's gives nothing.
 std::string sealed(const std::string & thinking);

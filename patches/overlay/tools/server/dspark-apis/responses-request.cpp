@@ -1,5 +1,6 @@
 // OpenAI's Responses API, without the state that OpenAI keeps between requests.
 #include "common.h"
+#include "history.h"
 #include "request.h"
 
 namespace dspark_apis {
@@ -19,7 +20,7 @@ content item_content(const field & given) {
     content parts;
     for (const field & part : given.items()) {
         const std::string type = part["type"].text();
-        if (type == "input_text" || type == "output_text") {
+        if (type == "input_text" || type == "output_text" || type == "text") {
             parts.add_text(part["text"].text());
         } else if (type == "refusal") {
             parts.add_text(part["refusal"].text());
@@ -48,19 +49,20 @@ std::vector<std::string> read_tool_list(const field &       list,
         const std::string type        = given["type"].text();
         std::string       description = std::exchange(preface, "") + given["description"].text_or("");
         tool              origin      = { tool::FUNCTION, "", space };
+        require_direct_calls(given);
         if (type == "function") {
             if (const field result = given["output_schema"]) {
                 description += "\nIts result follows this schema: " + result.object().dump();
             }
             origin.name = given["name"].text();
-            out.add_function(origin, description, given["parameters"]);
+            out.add_function(origin, description, given["parameters"], given["strict"]);
         } else if (type == "custom") {
             const field format = given["format"];
             origin             = { tool::CUSTOM, given["name"].text(), space };
             out.add_custom(origin, description, format["definition"] ? format : format["grammar"]);
         } else if (type == TOOL_SEARCH && given["execution"].text_or("") == "client") {
             origin = { tool::SEARCH, TOOL_SEARCH, "" };
-            out.add_function(origin, description, given["parameters"]);
+            out.add_function(origin, description, given["parameters"], given["strict"]);
         } else if (type == "namespace" && space.empty()) {
             const auto inner = read_tool_list(given["tools"], out, given["name"].text(),
                                               description.empty() ? "" : description + "\n\n");
@@ -109,21 +111,38 @@ void read_item(const field & item, request & out) {
     } else if (type == "reasoning") {
         read_reasoning(item, out);
     } else if (type == "function_call") {
-        out.add_call(id, name(), item["arguments"].text());
+        out.add_call(id, name(), arguments_text(item["arguments"]));
     } else if (type == "custom_tool_call") {
         out.add_call(id, name(), custom_arguments(item["input"]));
     } else if (type == "tool_search_call") {
-        out.add_call(id, TOOL_SEARCH, item["arguments"].object().dump());
+        out.add_call(id, TOOL_SEARCH, arguments_text(item["arguments"]));
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-        out.add_result(id, item_content(item["output"]));
+        const auto data = result_as_data(item["output"]);
+        out.add_result(id, item["name"] ? name() : "", data ? content(*data) : item_content(item["output"]));
     } else if (type == "tool_search_output") {
-        out.add_result(id, content("Tools found: " + string_join(read_tool_list(item["tools"], out), ", ")));
+        out.add_result(id, "", content("Tools found: " + string_join(read_tool_list(item["tools"], out), ", ")));
     } else if (type == "additional_tools") {
         read_tool_list(item["tools"], out);
     } else if (type == "item_reference") {
         item.refuse(std::string("is an item_reference, but ") + STATELESS);
     } else {
         item["type"].refuse_value();
+    }
+}
+
+void read_items(const field & body, request & out) {
+    const std::vector<field> items         = body["input"].items();
+    size_t                   thinking_from = 0;
+    if (const field context = body["reasoning"]["context"];
+        context && context.one_of({ "auto", "all_turns", "current_turn" }) == "current_turn") {
+        for (size_t at = 0; at < items.size(); ++at) {
+            thinking_from = items[at]["role"].value() == "user" ? at : thinking_from;
+        }
+    }
+    for (size_t at = 0; at < items.size(); ++at) {
+        if (at >= thinking_from || items[at]["type"].value() != "reasoning") {
+            read_item(items[at], out);
+        }
     }
 }
 
@@ -158,10 +177,16 @@ request read_responses(const json & given) {
     const field body(given);
     request     out(given);
 
-    for (const char * key : { "previous_response_id", "conversation", "prompt", "background" }) {
+    for (const char * key : { "previous_response_id", "conversation", "prompt", "background", "background_options" }) {
         body[key].refuse_if_used(STATELESS);
     }
     body["moderation"].refuse_if_used("this server has no moderation model.");
+    body["personality"].refuse_if_used("describe it in 'instructions'.");
+    body["prompt_cache_options"]["prewarm"].refuse_if_used("to fill the cache, set 'max_output_tokens' to 0.");
+    body["reasoning"]["experimental"].refuse_if_used("the model thinks within one reply.");
+    if (const field mode = body["reasoning"]["mode"]) {
+        mode.one_of({ "standard" });
+    }
     for (const char * key : { "input", "instructions", "max_output_tokens", "reasoning", "text", "top_logprobs" }) {
         out.chat.erase(key);
     }
@@ -178,7 +203,10 @@ request read_responses(const json & given) {
     const field format = body["text"]["format"];
     if (!format.is_unused() && format["type"].one_of({ "text", "json_object", "json_schema" }) != "text") {
         out.set_schema(format["schema"], format["description"].text_or(""));
+    } else if (!format.is_unused()) {
+        out.chat["response_format"] = format.object();  // it overrides the server's default schema
     }
+    out.set_verbosity(body["text"]["verbosity"]);
 
     read_tool_list(body["tools"], out);
     if (!body["instructions"].is_unused()) {
@@ -187,9 +215,7 @@ request read_responses(const json & given) {
     if (body["input"].is_text()) {
         out.add_message("user", content(body["input"].text()));
     } else {
-        for (const field & item : body["input"].items()) {
-            read_item(item, out);
-        }
+        read_items(body, out);
     }
     read_responses_choice(body["tool_choice"], out);
     out.finish(body["input"]);

@@ -1,5 +1,6 @@
 #include "routes.h"
 
+#include "completions.h"
 #include "dspark-limits.h"
 #include "embeddings.h"
 #include "errors.h"
@@ -23,6 +24,9 @@ constexpr const char * OLLAMA_VERSION = "0.14.0";
 void ask_for_stream(request & asked) {
     if (const field n = field(asked.chat)["n"]; n && n.integer() != 1) {
         n.refuse("must be 1: this API has no place for more replies.");
+    }
+    if (asked.n_top_logprobs >= 0 && asked.chat.contains("tools")) {
+        field(asked.chat)["tools"].refuse("cannot be offered together with logprobs or top_logprobs in this API.");
     }
     asked.chat["stream"]          = true;
     asked.chat["return_progress"] = true;
@@ -54,11 +58,14 @@ server_http_res_ptr translated(const inner_server &    server,
 
     const served_model model = server.chosen(outer, asked.chat, purpose::CHAT, is_ollama_route(outer.path) ? 404 : 400);
     asked.chat["model"]      = model.name;
-    if (write == chat_reply && is_streamed && !server_stream_conv_id_from_headers(outer.headers).empty()) {
-        write = nullptr;  // the chat app resumes a stream from a count of the inner route's bytes
-        if (server.params.chat_template.empty() && !model.file().template_mentions("tools")) {
+    if (write == chat_reply) {
+        // The chat app names its conversation, except when it only fills the cache.
+        const bool is_resumable = is_streamed && !server_stream_conv_id_from_headers(outer.headers).empty();
+        const bool is_from_app  = is_resumable || field(asked.chat)["n_predict"].value() == 0;
+        if (is_from_app && server.params.chat_template.empty() && !model.file().template_mentions("tools")) {
             leave_out_tools_of_app(asked);
         }
+        write = is_resumable ? nullptr : write;  // it resumes from a count of the inner route's bytes
     }
     const auto left_out = asked.left_out;
     if (write && write != chat_reply) {
@@ -82,9 +89,14 @@ action translating(const inner_route & route, reader read, writer write) {
     };
 }
 
-handler stoppable(const handler & route) {
-    return [=](const server_http_req & outer) -> server_http_res_ptr {
-        auto response = std::make_unique<exchange>(inner_route{ route, outer.path }, outer, outer.body);
+// For llama.cpp's own routes.
+action passing_on(const handler & route, purpose wanted) {
+    return [=](const inner_server & server, const server_http_req & outer) -> server_http_res_ptr {
+        const json given = json::parse(outer.body);
+        json       asked = field(given).object();
+        asked["model"]   = server.chosen(outer, given, wanted, 400).name;
+
+        auto response = std::make_unique<exchange>(inner_route{ route, outer.path }, outer, asked.dump_safe());
         response->pass_on();
         return response;
     };
@@ -109,8 +121,7 @@ server_http_res_ptr ollama_load(const inner_server &    server,
     line["done"]        = true;
     line["done_reason"] = is_unload ? "stop" : "load";
 
-    server_http_res_ptr response = json_response(line);
-    response->data += "\n";  // it is a whole stream too
+    server_http_res_ptr response = json_line(line);
     warn_of(is_unload ? std::set<std::string>{ "keep_alive" } : std::set<std::string>{}, *response);
     return response;
 }
@@ -147,8 +158,8 @@ server_http_res_ptr ollama_version(const inner_server &, const server_http_req &
 server_http_res_ptr not_offered(const inner_server &, const server_http_req &) {
     throw failure{ error_of(
         501,
-        "Pulling, pushing, creating, copying and deleting models are not offered by this server. It has the models "
-        "that `dspark serve` was given, and `dspark fetch` and `dspark rm` manage their files.") };
+        "Pushing, creating, copying and deleting models are not offered by this server. It has the models that "
+        "`dspark serve` was given, and `dspark fetch` and `dspark rm` manage their files.") };
 }
 
 // A name may have a slash, which a parameter of a path cannot.
@@ -162,21 +173,20 @@ server_http_res_ptr one_model(const inner_server & server, const server_http_req
 
 // Anyone may ask for this page, and also while the model loads.
 server_http_res_ptr page(const inner_server & server, const server_http_req & outer, const server_http_context & http) {
-    const char *             reason = !server.params.api_keys.empty() ?
-                                          "This server needs an API key. With it, /v1/models lists the models." :
-                                      !http.is_ready ? "The model is loading. Reload this page in a moment." :
-                                                       "";
-    std::vector<std::string> names;
-    for (const served_model & model : *reason ? std::vector<served_model>() : server.models(outer)) {
-        names.push_back(model.name);
-    }
+    const char * reason = !server.params.api_keys.empty() ?
+                              "This server needs an API key. With it, /v1/models lists the models." :
+                          !http.is_ready ? "The model is loading. Reload this page in a moment." :
+                                           "";
+    const auto   models = *reason ? std::vector<served_model>() : server.models(outer);
+
     std::string host = "localhost:" + std::to_string(http.port);
     for (const auto & [name, value] : outer.headers) {
         host = name == "Host" || name == "host" ? value : host;
     }
     auto response          = std::make_unique<server_http_res>();
     response->content_type = "text/html; charset=utf-8";
-    response->data = start_page((http.is_ssl ? "https://" : "http://") + host + http.path_prefix, names, reason);
+    response->data =
+        start_page((http.is_ssl ? "https://" : "http://") + host + http.path_prefix, http.port, models, reason);
     return response;
 }
 
@@ -211,11 +221,11 @@ void set_up_routes(server_http_context & http, server_routes & routes, const com
     routes.post_anthropic_count_tokens = serving(translating(count, read_messages, nullptr));
     routes.post_apply_template         = serving(translating(render, read_chat, nullptr));
     routes.post_embeddings_oai         = serving(openai_embeddings);
-
-    for (handler * route : { &routes.post_completions, &routes.post_completions_oai, &routes.post_infill,
-                             &routes.post_embeddings, &routes.post_rerank }) {
-        *route = stoppable(*route);
-    }
+    routes.post_completions_oai        = serving(openai_completions);
+    routes.post_rerank                 = serving(ranked_documents);
+    routes.post_completions            = serving(passing_on(routes.post_completions, purpose::CHAT));
+    routes.post_infill                 = serving(passing_on(routes.post_infill, purpose::CHAT));
+    routes.post_embeddings             = serving(passing_on(routes.post_embeddings, purpose::EMBEDDING));
 
     const auto own = [&](const action & act) {
         return catching(serving(act));
@@ -230,10 +240,11 @@ void set_up_routes(server_http_context & http, server_routes & routes, const com
     http.post("/api/embed", own(ollama_embed));
     http.post("/api/embeddings", own(ollama_embeddings));
     http.post("/api/show", own(ollama_show));
+    http.post("/api/pull", own(ollama_pull));
     http.get("/api/tags", own(ollama_tags));
     http.get("/api/ps", own(ollama_ps));
     http.get("/api/version", own(ollama_version));
-    for (const char * path : { "/api/pull", "/api/push", "/api/create", "/api/copy", "/api/blobs/:digest" }) {
+    for (const char * path : { "/api/push", "/api/create", "/api/copy", "/api/blobs/:digest" }) {
         http.post(path, own(not_offered));
     }
     http.del("/api/delete", own(not_offered));

@@ -133,10 +133,18 @@ struct run {
     int               n_visible = 0;
 
     run(const attention & a, const workspace & w, int first_token) : a(a), w(w), first_token(first_token) {
+        // Replies to one prompt share its cells, but only a token's own sequence sees that token.
         const auto continues = [&](int token) {
-            const auto * seen =
-                std::find_if(mask(token), mask(token) + a.n_columns, [](auto m) { return m != HALF_MASKED; });
-            return seen != mask(token) + a.n_columns && mask(token - 1)[seen - mask(token)] != HALF_MASKED;
+            const uint16_t *own = mask(token), *previous = mask(token - 1);
+
+            int first = 0, last = a.n_columns - 1;
+            while (first < last && own[first] == HALF_MASKED) {
+                ++first;
+            }
+            while (last > first && previous[last] == HALF_MASKED) {
+                --last;
+            }
+            return previous[first] != HALF_MASKED && own[last] != HALF_MASKED;
         };
         for (end_token = first_token + 1; end_token < a.n_tokens && continues(end_token);) {
             ++end_token;
