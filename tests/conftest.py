@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import tiny
+from filelock import FileLock
 from gpu_fixtures import NO_GPU, built_gpu, gpu, gpu_environment  # noqa: F401
 from harness import serving
 from hypothesis import settings
@@ -109,11 +110,12 @@ def stock_simple(upstream):
     """Stock llama.cpp's smallest program that generates text. Unoptimised, which is several times quicker to build."""
     work = SHARED["engines"] / f"test-stock-{load_lockfile().engine.sha256[:12]}"
     program = work / "build" / "bin" / "llama-simple"
-    if not program.is_file():
-        shutil.copytree(upstream, work / "source", dirs_exist_ok=True)
-        flags = ("-DCMAKE_BUILD_TYPE=None", "-DLLAMA_BUILD_EXAMPLES=ON", "-DLLAMA_BUILD_TOOLS=OFF", "-DGGML_NATIVE=OFF")
-        compile_tree(work, CMAKE_FLAGS + flags, ("llama-simple",), work / "build.log")
-        shutil.rmtree(work / "source")
+    flags = ("-DCMAKE_BUILD_TYPE=None", "-DLLAMA_BUILD_EXAMPLES=ON", "-DLLAMA_BUILD_TOOLS=OFF", "-DGGML_NATIVE=OFF")
+    with FileLock(work.with_suffix(".lock")):  # another worker may be building it
+        if not program.is_file():
+            shutil.copytree(upstream, work / "source", dirs_exist_ok=True)
+            compile_tree(work, CMAKE_FLAGS + flags, ("llama-simple",), work / "build.log")
+            shutil.rmtree(work / "source")
     return program
 
 

@@ -11,7 +11,7 @@ from dspark.cli.main import _app
 from dspark.runtime.launch.config import SETTINGS
 from dspark.runtime.lockfile import load_lockfile
 
-PAGES = [ROOT / "README.md", ROOT / "patches/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("patches/**/README.md")), *sorted(ROOT.glob("docs/*.md"))]
 PYTHON = "".join(
     file.read_text(encoding="utf-8") for name in ("cli", "convert", "runtime") for file in (ROOT / name).rglob("*.py")
 )
