@@ -28,7 +28,7 @@ HOT_FILES = {
     "-O2": [
         "src/dspark-automaton.cpp",
         "src/dspark-grammar.cpp",
-        "src/dspark-split.cpp",
+        "src/dspark-split*.cpp",
         "src/dspark-tokenize.cpp",
         "src/llama-batch.cpp",
         "src/llama-context.cpp",
