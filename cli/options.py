@@ -40,7 +40,9 @@ class Command(TyperCommand):
             fill("models", [model])
         command = ALIASES.get(self.name or "", self.name or "")
         if command in NEED_ONLY_FILES:
-            ctx.params |= {name: model_of(ctx.params[name]) for name in ("model", "target") if ctx.params.get(name)}
+            fill("base", load_settings(ctx.params.get("target") or ctx.params.get("model"), ["base"]).get("base"))
+            named = [name for name in ("model", "base", "target") if ctx.params.get(name)]
+            ctx.params |= {name: model_of(ctx.params[name]) for name in named}
         if names := COMMAND_SETTINGS.get(command):
             for name, value in load_settings(
                 ctx.params.get("model") or next(iter(ctx.params.get("models") or ()), None), names
@@ -70,7 +72,9 @@ def pinned_names() -> list[str]:
 
 def model_names(incomplete: str) -> list[str]:
     """For the shell's completion, which offers files when no name matches, and cannot show a mistake in the settings."""
-    names = pinned_names()
+    from dspark.runtime.models.other_stores.lookup import borrowed_files
+
+    names = [*pinned_names(), *borrowed_files()]
     with suppress(DsparkError, OSError):
         names += read_tables().presets
     return [name for name in names if name.startswith(incomplete)]
@@ -80,12 +84,16 @@ ModelArgument = Annotated[
     str,
     typer.Argument(
         metavar="MODEL",
-        help="A pinned name such as demo, a preset, a Hub repository, a folder or a GGUF file.",
+        help="A pinned name such as demo, a preset, a Hub repository, a folder, a GGUF file, or ollama:NAME.",
         autocompletion=model_names,
     ),
 ]
 BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU only if it beats the CPU.")]
+BaseOption = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="The base of a LoRA adapter, in place of the one that it names.")
+]
 RUN_OPTIONS = {
+    "base": BaseOption,
     "draft": Annotated[
         str | None, typer.Option(metavar="MODEL", help="A DSpark draft, or a small model of the same family.")
     ],

@@ -32,12 +32,19 @@ class Tensor:
         """The tensor as an array. BF16 comes as 16-bit integers, since NumPy has no such type."""
         return self.raw.view(NUMPY_TYPES[self.dtype]).reshape(self.shape)
 
+    def rows(self, rows: slice) -> NDArray[Any]:
+        """Part of `array`. A vector counts as one row."""
+        return np.atleast_2d(self.array)[rows]
+
 
 def name_some(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 class Checkpoint:
+    base: "Checkpoint | None" = None
+    """Set if `folder` holds an adapter, which is merged into this one."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         # The dot leaves out the "._" files that macOS puts beside each file on foreign disks.
@@ -49,7 +56,7 @@ class Checkpoint:
         self.unread_files = [file for file in present if file not in files]
         self.tensors: dict[str, Tensor] = {}
         for file in files:
-            for tensor in _map_file(file):
+            for tensor in map_file(file):
                 if earlier := self.tensors.get(tensor.name):
                     raise DsparkError(
                         f"{tensor.name} is in both {earlier.file} and {file.name}.",
@@ -64,6 +71,10 @@ class Checkpoint:
         if not (isinstance(names, list) and names and isinstance(names[0], str)):
             raise self.config.wrong("architectures", 'a list such as ["LlamaForCausalLM"]')
         return names[0]
+
+    @property
+    def base_folder(self) -> Path | None:
+        return self.base.folder if self.base else None
 
     @property
     def is_draft(self) -> bool:
@@ -127,7 +138,7 @@ def _weight_files(folder: Path, present: list[Path]) -> list[Path]:
     return [path for path in present if re.match(r"model[.-]", path.name)] or present
 
 
-def _map_file(file: Path) -> list[Tensor]:
+def map_file(file: Path) -> list[Tensor]:
     refuse_lfs_pointer(file)
     try:
         # The library checks the header against the file's length. It cannot hand BF16 to NumPy, hence the map below.

@@ -36,6 +36,11 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     return content
 
 
+def own_or_inherited(name: str, folder: Path, base: Path | None) -> Path:
+    """A folder's file. An adapter has its base's, unless it was saved with one of its own."""
+    return base / name if base and not (folder / name).is_file() else folder / name
+
+
 @dataclass(frozen=True)
 class Config:
     path: Path

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from dspark.convert.adapters import Adapted
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.draft import Target, plan_draft
 from dspark.convert.encoders.bert import ENCODERS
+from dspark.convert.lora.merged import open_checkpoint
 from dspark.convert.omissions import warn_of_omissions
 from dspark.convert.target import plan_target
 from dspark.convert.writer import FILE_TYPES, write
@@ -28,13 +30,13 @@ def check_types(file_type: str | None, head: str | None) -> None:
         )
 
 
-def check_output(output: Path, target: Path | None = None) -> None:
+def check_output(output: Path, target: Path | Adapted | None = None) -> None:
     """Only an earlier GGUF file is ever replaced."""
     if output.is_dir():
         raise DsparkError(f"{output} is a folder.", f"Name a file, such as {output / 'model.gguf'}.")
     if output.exists() and not (output.is_file() and (output.stat().st_size == 0 or is_gguf(output))):
         raise DsparkError(f"{output} exists and is not a GGUF file.", "Name another output, or remove that file first.")
-    if output.exists() and target and output.samefile(target):
+    if output.exists() and isinstance(target, Path) and output.samefile(target):
         raise DsparkError(f"{output} is the draft's target.", "Name another output.")
 
 
@@ -45,11 +47,11 @@ def default_type(checkpoint: Checkpoint) -> str:
 
 
 def convert(
-    folder: Path,
+    model: Path | Adapted,
     output: Path,
     file_type: str | None = None,
     head: str | None = None,
-    target: Path | None = None,
+    target: Path | Adapted | None = None,
     source: str | None = None,
     reporter: Reporter = SILENT,
 ) -> None:
@@ -59,7 +61,8 @@ def convert(
     a checkpoint folder or a GGUF file. `source` is recorded in the file, as `repo@revision`; it defaults to the folder's
     name.
     """
-    checkpoint = Checkpoint(folder)
+    checkpoint = open_checkpoint(model)
+    folder = checkpoint.folder
     file_type = file_type or default_type(checkpoint)
     check_types(file_type, head)
     check_output(output, target)

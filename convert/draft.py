@@ -1,16 +1,19 @@
 """A DSpark draft as GGUF metadata and tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dspark.convert.adapters import Adapted
 from dspark.convert.architectures import architecture_of
+from dspark.convert.blocks import Floats
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
+from dspark.convert.lora.merged import open_checkpoint
 from dspark.convert.sketch import HeadSketch
 from dspark.convert.target import output_head
 from dspark.convert.tokenizer import tokenizer_fields
@@ -41,6 +44,20 @@ class HalfSplitWeights(RotaryWeights):
         return data.reshape(-1, self._head_size // 2, 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
 
 
+class ResizedWeights(Weights):
+    """A table with a row for each token, cut short or filled up with zeros."""
+
+    def __init__(self, source: Weights, n_rows: int) -> None:
+        self.name, self.shape, self._source = source.name, (n_rows, source.shape[1]), source
+
+    def values(self, rows: slice) -> Floats:
+        start, stop, _ = rows.indices(self.shape[0])
+        values = np.zeros((stop - start, self.shape[1]), np.float32)
+        if (end := min(stop, self._source.shape[0])) > start:
+            values[: end - start] = self._source.values(slice(start, end))
+        return values
+
+
 @dataclass(frozen=True)
 class Target:
     """What a draft takes from its target."""
@@ -49,16 +66,19 @@ class Target:
     traits: TargetTraits
     tokenizer: dict[str, Any]
     head: Weights | None
+    base_vocabulary: int | None = None
+    """For a merged adapter, which may have added tokens: how many its base has."""
 
     @classmethod
-    def open(cls, path: Path, reporter: Reporter) -> "Target":
-        if path.is_dir():
-            checkpoint = Checkpoint(path)
+    def open(cls, path: Path | Adapted, reporter: Reporter) -> "Target":
+        if isinstance(path, Adapted) or path.is_dir():
+            checkpoint = open_checkpoint(path)
             model = architecture_of(checkpoint)
             size = model.size
             traits = TargetTraits(size.width, size.vocabulary, size.layers, architecture=model.name)
-            tokenizer = tokenizer_fields(path, checkpoint.config, reporter)
-            return cls(str(path), traits, tokenizer, output_head(checkpoint, size))
+            tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter, checkpoint.base_folder)
+            base_vocabulary = checkpoint.base.config.count("vocab_size") if checkpoint.base else None
+            return cls(str(checkpoint.folder), traits, tokenizer, output_head(checkpoint, size), base_vocabulary)
 
         header = read_header(path)
         require_target(path, header)
@@ -88,6 +108,9 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
     if not (isinstance(taps, list) and taps and all(type(tap) is int and tap >= 0 for tap in taps)):
         raise config.wrong("target_layer_ids", "a list of layer numbers")
     n_target_layers = config.count("num_target_layers") if config.get("num_target_layers") else None
+    trained_size = size
+    if target.base_vocabulary == size.vocabulary and target.traits.vocabulary_size:
+        size = replace(size, vocabulary=target.traits.vocabulary_size)
     expected = TargetTraits(size.width, size.vocabulary, n_target_layers)
     check_draft_matches(str(checkpoint.folder), expected, taps, target.name, target.traits)
     mask = config.count("mask_token_id", least=0)
@@ -104,7 +127,7 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
     }
     plan = Plan(DRAFT_ARCHITECTURE, file_type, fields, target.tokenizer | {"tokenizer.ggml.mask_token_id": mask})
 
-    tensors = _tensors(size, len(taps), config.count("markov_rank"), has_confidence)
+    tensors = _tensors(trained_size, len(taps), config.count("markov_rank"), has_confidence)
     checkpoint.require(list(tensors))
     checkpoint.refuse_others({*tensors, *TARGET_COPIES})
     rotates_neighbours = not config.switch("rope_is_neox_style", True)
@@ -115,6 +138,8 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
         elif name.startswith("markov") and usual.block > 1:
             usual = Q8_0  # only a few rows are read per token
         weights: Weights = PlainWeights(checkpoint.tensor(source, shape))
+        if name.startswith("markov") and size.vocabulary != trained_size.vocabulary:
+            weights = ResizedWeights(weights, size.vocabulary)
         if rotates_neighbours and name.endswith(ROTATED):
             weights = HalfSplitWeights(weights, size.head_size)
         plan.add(name, weights, first_fitting(shape[-1], usual))

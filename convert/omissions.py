@@ -1,15 +1,27 @@
 """Warnings for what a checkpoint holds, or lacks, that the converted file does not reflect."""
 
+from pathlib import Path
+
 from dspark.convert.adapters import warn_of_adapter
 from dspark.convert.checkpoint import Checkpoint, name_some
-from dspark.convert.config import Config
+from dspark.convert.config import Config, read_json
 from dspark.convert.writer import Plan
 from dspark.runtime.progress import Reporter
+
+ADAPTER_MAY_CHANGE = {
+    *("vocab_size", "tie_word_embeddings", "quantization_config", "dtype", "torch_dtype", "use_cache"),
+    *("pad_token_id", "transformers_version", "_name_or_path"),
+}
+"""The keys of a config that the adapter's tensors settle, or that have no bearing on replies."""
 
 
 def warn_of_omissions(checkpoint: Checkpoint, plan: Plan, reporter: Reporter) -> None:
     folder, config = checkpoint.folder, checkpoint.config
-    warn_of_adapter(folder, reporter)
+    if checkpoint.base:
+        _warn_of_merge(folder, checkpoint.base, reporter)
+        folder = checkpoint.base.folder
+    else:
+        warn_of_adapter(folder, reporter)
     if unread := [file.name for file in checkpoint.unread_files]:
         read = sorted({tensor.file.name for tensor in checkpoint.tensors.values()})
         reporter.note(f"Warning: {name_some(unread)} in {folder} is left out. The weights come from {name_some(read)}.")
@@ -24,6 +36,22 @@ def warn_of_omissions(checkpoint: Checkpoint, plan: Plan, reporter: Reporter) ->
         reporter.note(
             f"Warning: {config.path} names code of its own (auto_map), which dspark does not run. "
             f"The model is converted as a standard {checkpoint.architecture}."
+        )
+
+
+def _warn_of_merge(folder: Path, base: Checkpoint, reporter: Reporter) -> None:
+    if base.is_quantized:
+        reporter.note(
+            f"Warning: {base.folder} holds AWQ weights, whose channels are rescaled. The adapter fits them only if it "
+            "was trained on them. Otherwise name the 16-bit model with --base."
+        )
+    own = read_json(folder / "config.json", required=False)
+    if differing := [
+        key for key in own if key not in ADAPTER_MAY_CHANGE and base.config.get(key, own[key]) != own[key]
+    ]:
+        reporter.note(
+            f"Warning: {folder / 'config.json'} differs from the base's in {name_some(differing)}. "
+            "As in peft, the base's is used."
         )
 
 

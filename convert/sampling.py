@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dspark.convert.config import Config, read_json
+from dspark.convert.config import Config, own_or_inherited, read_json
 from dspark.runtime.progress import Reporter
 
 FLOAT_SETTINGS = {
@@ -23,8 +23,10 @@ NEUTRAL_AT_ONE = {
 }
 
 
-def sampling_fields(folder: Path, config: Config, reporter: Reporter) -> dict[str, float | int]:
-    path = folder / "generation_config.json"
+def sampling_fields(
+    folder: Path, config: Config, reporter: Reporter, base: Path | None = None
+) -> dict[str, float | int]:
+    path = own_or_inherited("generation_config.json", folder, base)
     if path.is_file():
         settings = Config(path, read_json(path))
         if unused := [key for key, value in settings.values.items() if _is_unused(key, value)]:

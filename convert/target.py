@@ -24,11 +24,11 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def output_head(checkpoint: Checkpoint, size: Dimensions) -> Weights:
-    name = EMBEDDING if _shares_head(checkpoint, architecture_of(checkpoint)) else HEAD
+    name = EMBEDDING if shares_head(checkpoint, architecture_of(checkpoint)) else HEAD
     return PlainWeights(checkpoint.tensor(name, (size.vocabulary, size.width)))
 
 
-def _shares_head(checkpoint: Checkpoint, model: Llama) -> bool:
+def shares_head(checkpoint: Checkpoint, model: Llama) -> bool:
     """As in transformers, a stored head that differs from the embedding wins over a config that ties them."""
     if not model.is_tied or HEAD not in checkpoint.tensors:
         return model.is_tied
@@ -51,13 +51,14 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
         )
     _check_names(checkpoint, model)
     _check_biases(checkpoint, reporter)
-    shares_head = _shares_head(checkpoint, model)
-    if model.is_tied and not shares_head:
+    is_shared = shares_head(checkpoint, model)
+    if model.is_tied and not is_shared:
         reporter.note(f"Warning: {model.config.path} ties {HEAD} to the embedding, but they differ. Both are kept.")
 
-    plan = Plan(model.name, file_type, model.fields() | sampling_fields(checkpoint.folder, checkpoint.config, reporter))
+    sampling = sampling_fields(checkpoint.folder, checkpoint.config, reporter, checkpoint.base_folder)
+    plan = Plan(model.name, file_type, model.fields() | sampling)
     _add_rope_scaling(plan, model)
-    plan.tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter)
+    plan.tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter, checkpoint.base_folder)
 
     usual = Q8_0 if file_type in ("w4", "portable") else BY_NAME[file_type]
     embedding_type = first_fitting(size.width, BY_NAME[head] if head else usual)
@@ -84,7 +85,7 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
     norm, name = model.final_norm
     plan.add(name, PlainWeights(checkpoint.tensor(norm, (size.width,))), F32)
     # A tied head gets a copy when its type is coarser: only a few rows of the embedding are read per step.
-    if not shares_head or head_type != embedding_type:
+    if not is_shared or head_type != embedding_type:
         plan.add("output.weight", output_head(checkpoint, size), head_type)
     return plan
 

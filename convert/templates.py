@@ -10,8 +10,9 @@ from dspark.runtime.text import read_text
 KEY = "tokenizer.chat_template"
 
 
-def template_fields(folder: Path, settings: dict[str, Any], reporter: Reporter) -> dict[str, Any]:
-    """`settings` is the content of tokenizer_config.json. As in transformers, templates in files of their own win."""
+def template_fields(folder: Path, reporter: Reporter, base: Path | None = None) -> dict[str, Any]:
+    """As in transformers, templates in files of their own win. An adapter without any has those of its `base`."""
+    settings = read_json(folder / "tokenizer_config.json", required=False)
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/[!.]*.jinja"))}
     if (folder / "chat_template.jinja").is_file():
         files["default"] = folder / "chat_template.jinja"
@@ -23,6 +24,9 @@ def template_fields(folder: Path, settings: dict[str, Any], reporter: Reporter) 
         if templates.get(name, text).strip() != text.strip():
             reporter.note(f"Warning: {path} is used, and not the different chat template in the JSON files beside it.")
         templates[name] = text
+
+    if base and not templates:
+        return template_fields(base, reporter)
 
     default = templates.pop("default", None)
     if unused := [name for name in templates if name != "tool_use"]:

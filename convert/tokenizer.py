@@ -7,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from dspark.convert.checkpoint import name_some
-from dspark.convert.config import GET_IT_AGAIN, Config, read_json
+from dspark.convert.config import GET_IT_AGAIN, Config, own_or_inherited, read_json
 from dspark.convert.pretokenizer import recognise
 from dspark.convert.templates import template_fields
 from dspark.runtime.errors import DsparkError
@@ -20,23 +20,28 @@ LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>")
 """llama.cpp's converter makes these control tokens even where the tokenizer does not."""
 
 
-def tokenizer_fields(folder: Path, config: Config, reporter: Reporter) -> dict[str, Any]:
-    path = folder / "tokenizer.json"
+def tokenizer_fields(folder: Path, config: Config, reporter: Reporter, base: Path | None = None) -> dict[str, Any]:
+    """With `base`, `folder` is an adapter's."""
+    path = own_or_inherited("tokenizer.json", folder, base)
     tokenizer = read_json(path)
-    if not (folder / "tokenizer_config.json").is_file():
+    settings_path = own_or_inherited("tokenizer_config.json", folder, base)
+    if not settings_path.is_file():
         reporter.note(
             f"Warning: {folder} has no tokenizer_config.json, which names special tokens and the chat template."
         )
-    settings = read_json(folder / "special_tokens_map.json", required=False)
-    settings |= read_json(folder / "tokenizer_config.json", required=False)
+    settings: dict[str, Any] = {}
+    for each in dict.fromkeys([settings_path.parent, folder]):
+        settings |= read_json(each / "special_tokens_map.json", required=False)
+        settings |= read_json(each / "tokenizer_config.json", required=False)
+    older = read_json(own_or_inherited("added_tokens.json", folder, base), required=False)
 
     try:
         pre_tokenizer = recognise(tokenizer, path, reporter)
-        tokens, types = _vocabulary(tokenizer, settings, config.count("vocab_size"), path)
+        tokens, types = _vocabulary(tokenizer, settings, older, config.count("vocab_size"), path)
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
-        special = _special_ids(folder, config, settings, tokens)
+        special = _special_ids(folder, base, config, settings, tokens)
         adds_bos = _adds_bos(tokenizer, settings, tokens[special["bos"]] if "bos" in special else None)
-        templates = template_fields(folder, settings, reporter)
+        templates = template_fields(folder, reporter, base)
         _warn_of_unused(folder, tokenizer, settings, tokens, reporter)
     except (KeyError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise DsparkError(f"The tokenizer files in {folder} are malformed ({error!r}).", GET_IT_AGAIN) from error
@@ -74,10 +79,9 @@ def _warn_of_unused(
 
 
 def _vocabulary(
-    tokenizer: dict[str, Any], settings: dict[str, Any], size: int, path: Path
+    tokenizer: dict[str, Any], settings: dict[str, Any], older: dict[str, Any], size: int, path: Path
 ) -> tuple[list[str], list[int]]:
     entries = {index: (text, TokenType.NORMAL) for text, index in tokenizer["model"]["vocab"].items()}
-    older = read_json(path.with_name("added_tokens.json"), required=False)
     added = {index: {"content": text} for text, index in older.items() if index not in entries}
     added |= {int(index): token for index, token in (settings.get("added_tokens_decoder") or {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens") or []}
@@ -94,8 +98,10 @@ def _vocabulary(
     return [text for text, _ in ordered], [int(kind) for _, kind in ordered]
 
 
-def _special_ids(folder: Path, config: Config, settings: dict[str, Any], tokens: list[str]) -> dict[str, int]:
-    path = folder / "generation_config.json"
+def _special_ids(
+    folder: Path, base: Path | None, config: Config, settings: dict[str, Any], tokens: list[str]
+) -> dict[str, int]:
+    path = own_or_inherited("generation_config.json", folder, base)
     configs = (config, Config(path, read_json(path, required=False)))
 
     def ids_of(kind: str) -> list[int]:

@@ -51,7 +51,7 @@ class PlainWeights(Weights):
         self.name, self.shape, self._tensor = tensor.name, tensor.shape, tensor
 
     def _checked(self, rows: slice) -> NDArray[np.generic]:
-        data = np.atleast_2d(self._tensor.array)[rows]
+        data = self._tensor.rows(rows)
         if not ((data & 0x7FFF).max() < 0x7F80 if self._tensor.dtype == "BF16" else np.isfinite(data).all()):
             raise not_finite(self._tensor)
         return data

@@ -9,9 +9,9 @@ from dspark.cli.chat.conversation import Conversation
 from dspark.cli.options import SettingsFor
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import SETTINGS, is_preset, load_settings, model_of, read_tables
+from dspark.runtime.launch.config import SETTINGS, is_preset, load_settings, model_of, own_settings, read_tables
 from dspark.runtime.launch.settings import RunSettings, run_settings
-from dspark.runtime.models.resolve import LocalSource, find_model
+from dspark.runtime.models.resolve import find_model
 
 REQUEST_OPTIONS = (
     "temperature",
@@ -35,13 +35,13 @@ def flag_name(name: str) -> str:
 
 def portable_name(model: str) -> str:
     """A name for the model that also works from another folder. Fails if there is no such model."""
-    source = find_model(model_of(model)).source
-    return str(source.path) if isinstance(source, LocalSource) and not is_preset(model) else model
+    place = find_model(model_of(model)).source.place
+    return str(place) if place and not is_preset(model) else model
 
 
 def preset_values(model: str) -> dict[str, Any]:
-    """The parts of a conversation that a preset sets, when the user turns to it in mid-chat."""
-    preset = read_tables().presets.get(model.lower(), {})
+    """The parts of a conversation that a preset or a model of Ollama's sets, when the user turns to it in mid-chat."""
+    preset = read_tables().presets.get(model.lower(), {}) | own_settings(model_of(model))
     return load_settings(model, [name for name in ("system", "think") if name in preset])
 
 
@@ -79,10 +79,12 @@ class ChatOptions:
                 if not typed.keys() & DRAFT_OPTIONS:
                     drafting = _parsed(chat.options, DRAFT_OPTIONS, "The saved chat's {}")
                     restored |= drafting | ({"draft": portable_name(drafting["draft"])} if "draft" in drafting else {})
+                if "base" in chat.options:
+                    restored["base"] = str(chat.options["base"])
                 model = own_model
             except DsparkError as error:
                 REPORTER.note(f"The chat goes on with {model}, as its own model was not found. {error.cause}")
-        chosen = restored | _parsed(typed, (*SETTABLE, *DRAFT_OPTIONS), "--{}")
+        chosen = restored | _parsed(typed, (*SETTABLE, *DRAFT_OPTIONS, "base"), "--{}")
         return cls(settings_for, model, chosen | _chosen_format(typed, chat.options))
 
     def with_value(self, name: str, text: str | None) -> Self:
@@ -91,8 +93,8 @@ class ChatOptions:
         return replace(self, chosen=others if text is None else others | _parsed({name: text}, [name], "{}"))
 
     def with_model(self, model: str) -> Self:
-        """A draft that was named belongs to the model before."""
-        chosen = {name: value for name, value in self.chosen.items() if name != "draft"}
+        """A draft or a base that was named belongs to the model before."""
+        chosen = {name: value for name, value in self.chosen.items() if name not in ("draft", "base")}
         return replace(self, model=portable_name(model), chosen=chosen)
 
     def request_fields(self) -> dict[str, Any]:
@@ -109,10 +111,10 @@ class ChatOptions:
 
     def run_settings(self) -> RunSettings:
         """The chat's own choices take the place of their flags, which may since have been taken back."""
-        names = ("ctx", *DRAFT_OPTIONS)
+        names = ("ctx", "base", *DRAFT_OPTIONS)
         own = run_settings(self.model, **{name: self.chosen[name] for name in names if name in self.chosen})
         return replace(self.settings_for(self.model), **{name: getattr(own, name) for name in names})
 
     def to_save(self) -> dict[str, Any]:
-        models = {"model": self.model, "draft": self.chosen.get("draft")}
+        models = {"model": self.model, "draft": self.chosen.get("draft"), "base": self.chosen.get("base")}
         return self.chosen | {key: portable_name(name) for key, name in models.items() if name}

@@ -10,6 +10,7 @@ from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import did_you_mean
 from dspark.runtime.launch.config import SETTINGS, Chosen, chosen_settings, config_path, default_model, read_tables
+from dspark.runtime.models.resolve import LM_STUDIO, OLLAMA
 
 
 def config(
@@ -41,7 +42,7 @@ def config(
 
     pinned = pinned_names()
     for model in tables.models:
-        if model not in pinned:
+        if model not in pinned and not model.startswith((OLLAMA, LM_STUDIO)):
             REPORTER.note(
                 f"[models.{model}] names no pinned model, so it applies to a repository, folder or file of that name. "
                 + did_you_mean(model, pinned)

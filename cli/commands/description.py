@@ -8,7 +8,7 @@ from typing import Literal
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.prepare import context_for, draft_for
+from dspark.runtime.launch.prepare import context_for, draft_for, offered_draft
 from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE, check_files_match
@@ -76,7 +76,7 @@ class Description:
 
 
 def describe(settings: RunSettings) -> Description:
-    model = find_model(settings.model, reporter=REPORTER)
+    model = find_model(settings.model, reporter=REPORTER, base=settings.base)
     draft = draft_for(model, settings)
     found = Description(model.name, draft=Draft(draft.name) if draft else None)
     if _is_ready(model.source, model.target):
@@ -117,7 +117,7 @@ def _add_file(found: Description, model: Model, draft: Source | None, settings: 
     if found.kind == "draft":
         return
 
-    draft_file = None
+    draft_file, draft = None, draft or offered_draft(model, header, settings, REPORTER)
     if embedding:
         settings = replace(settings, auto_ctx=EMBEDDING_CONTEXT)
     elif draft and _is_ready(draft, model.source):

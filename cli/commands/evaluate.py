@@ -13,6 +13,7 @@ from dspark.cli import options
 from dspark.cli.tables import figure, table
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.launch.settings import with_base_for_adapters
 from dspark.runtime.measure.scores import (
     Report,
     compare_on_text,
@@ -58,8 +59,9 @@ def evaluate(
     """
     runs = [replace(settings_for(model), auto_ctx=DEFAULT_CONTEXT)]
     if against is not None:
-        find_model(against)  # a mistyped name shows before the first model is converted
-        runs.append(replace(settings_for(against), draft=None, auto_ctx=DEFAULT_CONTEXT))
+        reference = replace(settings_for(against), draft=None, auto_ctx=DEFAULT_CONTEXT)
+        find_model(reference.model)  # a mistyped name shows before the first model is converted
+        runs = with_base_for_adapters([*runs, reference])
     if not math.isfinite(temperature):
         raise DsparkError(f"--temperature {temperature} is not a temperature.", "Use a number such as 0.7.")
     if text and tasks:

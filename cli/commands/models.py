@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dspark.cli.options import BackendOption, ModelArgument
+from dspark.cli.options import BackendOption, BaseOption, ModelArgument
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build as build_engine
 from dspark.runtime.engine.source import fetch_source
@@ -17,10 +17,10 @@ from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.runtime.models.store import convert_to, stored_draft, stored_gguf
 
 
-def fetch(model: ModelArgument = DEFAULT_MODEL) -> None:
+def fetch(model: ModelArgument = DEFAULT_MODEL, base: BaseOption = None) -> None:
     """Download and verify a model, its draft and the engine's source, for use offline. Prints the models' paths."""
-    found = find_model(model, reporter=REPORTER)
-    for source in (found.source, found.draft):
+    found = find_model(model, reporter=REPORTER, base=base)
+    for source in (found.source, found.source.base, found.draft):
         if source and not isinstance(source, DemoDraft):
             with source.opened(REPORTER) as path:
                 print(path, flush=True)
@@ -45,19 +45,20 @@ def convert(
         typer.Option(metavar="TYPE", help="Type of the embedding and output head; bf16 keeps them as they are."),
     ] = None,
     target: Annotated[str | None, typer.Option(metavar="MODEL", help="The target of a draft.")] = None,
+    base: BaseOption = None,
 ) -> None:
-    """Convert a target, an AWQ checkpoint or a draft to GGUF. Prints each file's path."""
+    """Convert a target, an AWQ checkpoint, a LoRA adapter or a draft to GGUF. Prints each file's path."""
     from dspark.convert.conversion import check_output, check_types
 
     file_type, head = file_type and file_type.lower(), head and head.lower()
     check_types(file_type, head)
-    found = find_model(model, unquantized=file_type not in (None, "w4", "portable"), reporter=REPORTER)
+    found = find_model(model, file_type not in (None, "w4", "portable"), REPORTER, None if target else base)
     if found.source.is_gguf:
         raise DsparkError(
             f"{model} is a GGUF model, and convert takes a checkpoint folder.",
             f"A GGUF file runs as it is: dspark chat {model}",
         )
-    its_target = find_model(target, reporter=REPORTER).source if target else found.target
+    its_target = find_model(target, reporter=REPORTER, base=base).source if target else found.target
 
     if output:
         check_output(output)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dspark.cli.options import BaseOption
 from dspark.runtime.console import REPORTER
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import quantize_to, stored_quantized
@@ -30,14 +31,15 @@ def quantize(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write this file, not to dspark's store.")
     ] = None,
     target: Annotated[str | None, typer.Option(metavar="MODEL", help="The target of a draft.")] = None,
+    base: BaseOption = None,
 ) -> None:
     """Quantize a target or a draft to w4, or to one of llama.cpp's types. Prints the file's path."""
     from dspark.convert.conversion import check_output
     from dspark.convert.quantize.recipe import Recipe
 
     recipe = Recipe.read(file_type, imatrix, calibrate)
-    found = find_model(model, unquantized=True)
-    source, its_target = found.source, find_model(target).source if target else found.target
+    found = find_model(model, unquantized=True, base=None if target else base)
+    source, its_target = found.source, find_model(target, base=base).source if target else found.target
 
     if output:
         check_output(output)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +15,11 @@ from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.lockfile import Lockfile, load_lockfile
+from dspark.runtime.modelfile.parts import SPLIT_PART, model_bytes
 from dspark.runtime.models import catalog, inventory
 from dspark.runtime.models.cleanup import free_all, old_builds, remove_models
 from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, InUse, Stored
+from dspark.runtime.models.other_stores.lookup import borrowed_files, closed_stores
 
 
 def list_models(
@@ -25,7 +28,7 @@ def list_models(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show the stored models and downloaded checkpoints, with their sizes."""
+    """Show the stored models and downloaded checkpoints, and Ollama's and LM Studio's models, with their sizes."""
     lock = load_lockfile()
     models, downloads = inventory.stored_models(lock), inventory.downloads(lock)
     linked = {model.path.resolve() for model in models}
@@ -38,26 +41,30 @@ def list_models(
 
     drafts = {pair.draft for pair in lock.pairs.values() if not pair.ordinary_draft}
     shown.sort(key=lambda item: (names[item.path][0].lower(), item.name in drafts))
+    listed = [(names[item.path], item) for item in shown]
+    listed += [([name], Stored(name, READY_FILE, file, parts=())) for name, file in borrowed_files().items()]
+    for note in closed_stores():
+        REPORTER.note(note)
     if as_json:
         print_json(
             [
                 {
-                    "models": names[item.path],
+                    "models": typed,
                     "part": item.name,
                     "type": item.kind,
                     "bytes": _whole_size(item),
                     "path": item.path,
                 }
-                for item in shown
+                for typed, item in listed
             ]
         )
         return
 
     rows: list[tuple[str, ...]] = [("MODEL", "TYPE", "SIZE", "PART", "PATH")]
-    for item in shown:
-        part = "-" if names[item.path] == [item.name] else item.name
-        rows.append((",".join(names[item.path]), item.kind, human_size(_whole_size(item)), part, _short(item.path)))
-    if shown:
+    for typed, item in listed:
+        part = "-" if typed == [item.name] else item.name
+        rows.append((",".join(typed), item.kind, human_size(_whole_size(item)), part, _short(item.path)))
+    if listed:
         print(_table(rows), flush=True)
     else:
         REPORTER.note("No models are stored. To get a small one: dspark chat demo\ndspark list --available has more.")
@@ -74,6 +81,9 @@ def list_models(
 
 def _whole_size(item: Stored) -> int:
     """With what a link leads to, and with the files of a checkpoint that another program downloaded."""
+    if SPLIT_PART.search(item.path.name):
+        with suppress(DsparkError, OSError):
+            return model_bytes(item.path)
     files = item.path.rglob("*") if item.kind == CHECKPOINT else [item.path]
     return sum(file.stat().st_size for file in files if file.is_file())
 

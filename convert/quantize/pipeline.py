@@ -10,9 +10,10 @@ from typing import Any
 
 import gguf
 
-from dspark.convert.checkpoint import Checkpoint
+from dspark.convert.adapters import Adapted
 from dspark.convert.conversion import check_output, convert
 from dspark.convert.draft import Target
+from dspark.convert.lora.merged import open_checkpoint
 from dspark.convert.quantize.balance import Balance, balance_layers
 from dspark.convert.quantize.importance import HEAD, Importance, fitted_to, read_importance
 from dspark.convert.quantize.recipe import NEED_IMPORTANCE, Recipe, built_in_text
@@ -32,11 +33,11 @@ TWICE = "Quantizing twice adds the errors of both; start from the 16-bit model i
 
 
 def quantize(
-    model: Path,
+    model: Path | Adapted,
     output: Path,
     recipe: Recipe,
     engine_with: Callable[[str], Path],
-    target: Path | None = None,
+    target: Path | Adapted | None = None,
     source: str | None = None,
     reporter: Reporter = SILENT,
 ) -> None:
@@ -46,15 +47,16 @@ def quantize(
     the model is a file that records its own. `engine_with` gives the folder of an engine that has a program.
     """
     check_output(output, target)
-    for role, path in (("model", model), ("importance matrix", recipe.imatrix)):
-        if path and output.exists() and output.samefile(path):
+    path = model.folder if isinstance(model, Adapted) else model
+    for role, given_path in (("model", path), ("importance matrix", recipe.imatrix)):
+        if given_path and output.exists() and output.samefile(given_path):
             raise DsparkError(f"{output} is the {role} that was given.", "Name another output.")
     given = read_importance(recipe.imatrix) if recipe.imatrix else {}
-    source = source or (model.resolve().name if model.is_dir() else model.stem)
+    source = source or (path.resolve().name if path.is_dir() else path.stem)
 
     with _work_folder(output) as work:
         job = _Job(recipe, engine_with, output, work, source, reporter)
-        stored = job.open_checkpoint(model, target) if model.is_dir() else job.open_file(model, target)
+        stored = job.open_checkpoint(model, target) if path.is_dir() else job.open_file(path, target)
         importance = fitted_to(stored.header, job.name, given, recipe.imatrix) if recipe.imatrix else {}
         head = _target_head(stored, job.name, target, reporter) if target else None
         if recipe.file_type == "w4":
@@ -78,7 +80,7 @@ def _work_folder(output: Path) -> Iterator[Path]:
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _target_head(draft: StoredModel, name: str, path: Path, reporter: Reporter) -> Weights | None:
+def _target_head(draft: StoredModel, name: str, path: Path | Adapted, reporter: Reporter) -> Weights | None:
     target = Target.open(path, reporter)
     taps = [layer - 1 for layer in draft.header.model_field("target_layers") or []]
     check_draft_matches(name, traits_of(draft.header), taps, target.name, target.traits)
@@ -102,22 +104,23 @@ class _Job:
     def title(self) -> str:
         return f"Quantizing {self.name} to {self.recipe.file_type}"
 
-    def open_checkpoint(self, folder: Path, target: Path | None) -> StoredModel:
-        checkpoint = Checkpoint(folder)
+    def open_checkpoint(self, model: Path | Adapted, target: Path | Adapted | None) -> StoredModel:
+        checkpoint = open_checkpoint(model)
         if checkpoint.is_draft:
             self.recipe.check_for_draft()
         if checkpoint.is_quantized:
             self.reporter.note(
-                f"Warning: {folder} already holds 4-bit AWQ weights. {TWICE} dspark convert keeps them exactly."
+                f"Warning: {checkpoint.folder} already holds 4-bit AWQ weights. {TWICE} dspark convert keeps them exactly."
             )
-        # The checkpoint's own type loses nothing. For AWQ weights, F16 comes closest.
+        # The checkpoint's own type loses nothing. For AWQ weights and an adapter's sums, F16 comes closest.
         (commonest, _), *_ = Counter(tensor.dtype for tensor in checkpoint.tensors.values()).most_common() or [("", 0)]
-        file_type = commonest.lower() if commonest in ("BF16", "F32") and not checkpoint.is_quantized else "f16"
+        is_computed = checkpoint.is_quantized or checkpoint.base
+        file_type = commonest.lower() if commonest in ("BF16", "F32") and not is_computed else "f16"
         converted = self.work / f"{file_type}.gguf"
-        convert(folder, converted, file_type, None, target, self.source, self.reporter)
+        convert(model, converted, file_type, None, target, self.source, self.reporter)
         return StoredModel(converted)
 
-    def open_file(self, path: Path, target: Path | None) -> StoredModel:
+    def open_file(self, path: Path, target: Path | Adapted | None) -> StoredModel:
         model = StoredModel(path)
         if model.is_draft:
             self.recipe.check_for_draft()

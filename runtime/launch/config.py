@@ -14,7 +14,7 @@ import platformdirs
 
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.models.resolve import DEFAULT_MODEL, may_be_borrowed
 from dspark.runtime.server.command import KvType
 from dspark.runtime.server.process import LOOPBACK
 from dspark.runtime.text import read_text
@@ -67,6 +67,7 @@ class Setting(NamedTuple):
 
 
 RUN_SETTINGS = {
+    "base": Setting(str),
     "draft": Setting(str),
     "no_draft": Setting(bool, False),
     "draft_length": Setting(str, "auto", choices=("auto", *"01234567")),
@@ -155,7 +156,7 @@ def read_tables() -> Tables:
             value = SETTINGS[name].parse(value, place[-1])
         except DsparkError as error:
             raise file.mistake(place, error.cause, error.remedy) from None
-        if SETTINGS[name].kind is Path or (name in ("model", "draft") and re.match(r"\.\.?[/\\]", value)):
+        if SETTINGS[name].kind is Path or (name in ("model", "base", "draft") and re.match(r"\.\.?[/\\]", value)):
             value = os.path.normpath(path.parent / os.path.expanduser(value))
         layer = (
             (tables.presets if place[0] == PRESETS else tables.models).setdefault(table, {}) if table else tables.top
@@ -183,12 +184,22 @@ def model_of(name: str) -> str:
     return str(preset["model"].value) if (preset := read_tables().presets.get(name.lower())) else name
 
 
+def own_settings(model: str) -> dict[str, Any]:
+    """The settings that come with a model of Ollama's. All of the user's win over them."""
+    if not may_be_borrowed(model):
+        return {}
+    from dspark.runtime.launch.ollama_settings import ollama_settings
+
+    return ollama_settings(model).values
+
+
 def chosen_settings(model: str | None = None, names: Iterable[str] = SETTINGS, **given: Any) -> Layer:
     """Those of `names` that are set for `model`, which may be a preset. What is `given` comes from flags, and wins."""
     tables, names = read_tables(), list(names)
     preset = tables.presets.get((model or "").lower(), {})
     model = preset["model"].value if preset else model
     layers = [tables.top, *(tables.models.get(name, {}) for name in (_table_names(model) if model else ())), preset]
+    layers.insert(0, {name: Chosen(value, "Ollama") for name, value in own_settings(model).items()} if model else {})
     if os.environ.get("DSPARK_API_KEY", "").strip():  # a variable, and so above the file
         layers = [{name: found for name, found in layer.items() if name != "api_key_file"} for layer in layers]
     layers += [dict(_variables(names)), {name: Chosen(value, "flag") for name, value in given.items()}]

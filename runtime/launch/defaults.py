@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from dspark.runtime.launch.config import SAMPLING, is_preset, load_settings
+from dspark.runtime.launch.config import SAMPLING, is_preset, load_settings, own_settings
 from dspark.runtime.schemas import load_schema
 from dspark.runtime.server.command import CHAT_DEFAULTS, Flags
 
@@ -15,6 +15,8 @@ ENGINE_NAMES = {"temperature": "temp", "max_tokens": "n-predict"}
 def request_defaults(name: str) -> Flags:
     """llama-server's flags for the settings of a model or a preset."""
     chosen = load_settings(name, SAMPLING + (OF_PRESETS if is_preset(name) else ()))
+    if not is_preset(name):  # an app that asks for a model of Ollama's expects it as Ollama serves it
+        chosen |= {key: value for key, value in own_settings(name).items() if key in OF_PRESETS}
     chat: dict[str, object] = {"system": system} if (system := chosen.pop("system", None)) else {}
     if schema := chosen.pop("schema", None):
         chat["schema"] = load_schema(Path(schema))

@@ -8,15 +8,17 @@ from dspark.runtime import paths
 from dspark.runtime.engine.background import building_in_background
 from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads
 from dspark.runtime.launch.backend import check_backend, place
 from dspark.runtime.launch.settings import RunSettings
-from dspark.runtime.modelfile.draft_match import check_files_match, require_target
+from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.modelfile.draft_match import check_files_match, is_minicpm5_2b, require_target
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
 from dspark.runtime.modelfile.header import Header, read_header
-from dspark.runtime.models.resolve import Model, Source, find_model
-from dspark.runtime.models.store import stored_draft, stored_gguf
+from dspark.runtime.models.resolve import DEFAULT_MODEL, Model, Source, find_model, may_be_borrowed
+from dspark.runtime.models.store import is_stored, stored_draft, stored_gguf
 from dspark.runtime.models.upkeep import DamagedFile
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
@@ -34,7 +36,7 @@ def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backen
 def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launch:
     """A launch with its files and its engine. It has no backend yet, and may not fit in memory."""
     check_backend(settings.backend)
-    model = find_model(settings.model)
+    model = find_model(settings.model, base=settings.base)
     draft_source = draft_for(model, settings)
 
     with building_in_background(reporter):
@@ -43,6 +45,9 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         require_target(target, header)
         if embedding := embedding_of(header):
             settings = _for_embedding(settings, model.name, embedding)
+        if may_be_borrowed(settings.model):
+            _note_left_out(settings.model, model.name, target, header, reporter)
+        draft_source = draft_source or offered_draft(model, header, settings, reporter)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
     context, is_auto = context_for(settings, model.name, target, reporter)
@@ -76,6 +81,29 @@ def draft_for(model: Model, settings: RunSettings) -> Source | None:
     if settings.draft:
         return find_model(settings.draft).source
     return None if settings.no_draft else model.draft
+
+
+def offered_draft(model: Model, header: Header, settings: RunSettings, reporter: Reporter) -> Source | None:
+    """MiniCPM5-2B's draft, for any GGUF file or adapter of it. It is only named, until the user has taken it once."""
+    if settings.no_draft or not (model.source.is_gguf or model.source.base) or not is_minicpm5_2b(header):
+        return None
+    if settings.model.lower() in (lock := load_lockfile()).checkpoints:  # half of a pair, named so as to run alone
+        return None
+    if not (draft := find_model(DEFAULT_MODEL).draft) or is_stored(draft, model.source):
+        return draft
+    reporter.note(
+        f"{model.name} is MiniCPM5-2B, which answers faster with its DSpark draft, a download of "
+        f"{human_size(lock.sizes[draft.name])}. Add --draft {draft.name} once, and it is used from then on."
+    )
+    return None
+
+
+def _note_left_out(argument: str, name: str, target: Path, header: Header, reporter: Reporter) -> None:
+    from dspark.runtime.launch.ollama_settings import ollama_settings
+
+    header = header if header.tensors else read_header(target)  # a brief one may end before the template
+    if note := ollama_settings(argument).note(name, header):
+        reporter.note(note)
 
 
 def _for_embedding(settings: RunSettings, name: str, embedding: Embedding) -> RunSettings:

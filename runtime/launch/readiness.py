@@ -19,7 +19,7 @@ from dspark.runtime.server.memory import WORKING_BYTES, memory_budget
 def first_run_steps(settings: RunSettings) -> list[str]:
     """What a start would have to do first. Raises the error that would stop it."""
     check_backend(settings.backend)
-    model, lock = find_model(settings.model), load_lockfile()
+    model, lock = find_model(settings.model, base=settings.base), load_lockfile()
     draft = draft_for(model, settings)
     stored = {item.name: item.size for item in inventory.stored_models(lock)}
     downloaded = {item.name for item in inventory.downloads(lock)}
@@ -27,11 +27,12 @@ def first_run_steps(settings: RunSettings) -> list[str]:
     weights = to_download = to_write = 0
     for source in filter(None, (model.source, draft)):
         size = 0
-        if isinstance(source, HubSource):
-            size = sum(file.size or 0 for file in source.pinned.files.values())
-            to_download += 0 if source.name in {*stored, *downloaded} else size
-        elif isinstance(source, LocalSource):
-            size = inventory.size_of(source.path)
+        whole = source.base or source
+        if isinstance(whole, HubSource):
+            size = sum(file.size or 0 for file in whole.pinned.files.values())
+            to_download += 0 if source.name in stored or whole.name in downloaded else size
+        elif isinstance(whole, LocalSource):
+            size = inventory.size_of(whole.path)
         # Conversion halves a BF16 checkpoint, and takes less off others.
         converted = size if source.is_gguf else stored.get(source.name, size // 2)
         weights += converted

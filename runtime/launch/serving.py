@@ -11,7 +11,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.pooling import check_pooling
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.settings import RunSettings, with_base_for_adapters
 from dspark.runtime.launch.sharing import registration_of
 from dspark.runtime.launch.start import start
 from dspark.runtime.progress import Reporter
@@ -50,7 +50,7 @@ def prepare_serving(
         raise DsparkError(
             f"{taken[0]} cannot go to llama-server directly.", "Use --host, --port and --api-key-file before --."
         )
-    runs = [replace(run, defaults=request_defaults(run.name)) for run in runs]
+    runs = [replace(run, defaults=request_defaults(run.name)) for run in with_base_for_adapters(runs)]
     key = api_key(api_key_file)
     require_key_beyond_loopback(host, key)
     origins = allowed_origins(allow_origin or (), key)

@@ -1,13 +1,14 @@
 """What a user chooses about how a model runs."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.launch.config import RUN_SETTINGS, is_preset, load_settings, model_of
-from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_plain_model, takes_base
 from dspark.runtime.server.command import Flags, KvType
 
 AUTO_CONTEXT = 32768
@@ -46,6 +47,8 @@ class RunSettings:
     """The preset that named the model, whose name it then goes by."""
     defaults: Flags = field(default_factory=dict, hash=False)
     """For a server that answers other programs."""
+    base: str | None = None
+    """The checkpoint that the model is merged into, if it is an adapter."""
 
     def __post_init__(self) -> None:
         if self.draft and self.no_draft:
@@ -67,10 +70,15 @@ class RunSettings:
         return max(self.auto_ctx, len(self.opening.encode(errors="replace")) + REPLY_TOKENS)
 
 
+def with_base_for_adapters(runs: Sequence[RunSettings]) -> list[RunSettings]:
+    """Among several models, --base is for those that are adapters. If none is, it stays, to be refused."""
+    fits = [bool(run.base) and takes_base(find_plain_model(run.model).source) for run in runs]
+    return [run if is_fit or not any(fits) else replace(run, base=None) for run, is_fit in zip(runs, fits, strict=True)]
+
+
 def run_settings(model: str, **given: Any) -> RunSettings:
     """The run options that are given, and the settings for the others. `model` may be a preset."""
     parsed = {name: RUN_SETTINGS[name].parse(value, f"--{name.replace('_', '-')}") for name, value in given.items()}
     chosen = load_settings(model, RUN_SETTINGS, **parsed)
-    if draft := chosen.get("draft"):
-        chosen["draft"] = model_of(draft)
+    chosen |= {name: model_of(chosen[name]) for name in ("base", "draft") if chosen.get(name)}
     return RunSettings(model_of(model), **chosen, preset=model.lower() if is_preset(model) else None)

@@ -19,6 +19,14 @@ FIRST_COMPARED = 5
 """Vocabularies are compared from this token on, as in the engine. Related models rename the ones before it."""
 HIDE_LAST_LAYER = ("granite", "lfm2", "qwen3")
 """llama.cpp aborts if a draft asks one of these for its last layer's output."""
+MINICPM5_2B_SHAPE = {
+    "block_count": 42,
+    "embedding_length": 2048,
+    "feed_forward_length": 6144,
+    "attention.head_count": 16,
+    "attention.head_count_kv": 2,
+}
+MINICPM5_VOCABULARY = 130560
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,13 @@ def check_draft_matches(
             f"The draft {draft} was not made for {target}: it expects {'; '.join(differences)}.",
             "Use the draft with its own target, or this target without it.",
         )
+
+
+def is_minicpm5_2b(header: Header) -> bool:
+    """Goes by the shape, since each converter and fine-tuner names the model differently."""
+    traits = traits_of(header)
+    has_shape = all(header.model_field(key) == value for key, value in MINICPM5_2B_SHAPE.items())
+    return has_shape and (traits.architecture, traits.vocabulary_size) == ("llama", MINICPM5_VOCABULARY)
 
 
 def is_dspark_draft(header: Header) -> bool:

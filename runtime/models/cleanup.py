@@ -17,7 +17,8 @@ from dspark.runtime.models import inventory
 from dspark.runtime.models.hub import unpin_repository
 from dspark.runtime.models.hub_names import matching_files, parse_hub_name
 from dspark.runtime.models.inventory import CHECKPOINT, UNFINISHED, UNREADABLE, Stored
-from dspark.runtime.models.resolve import DEMO_DRAFT
+from dspark.runtime.models.other_stores.lookup import find_borrowed
+from dspark.runtime.models.resolve import DEMO_DRAFT, may_be_borrowed
 from dspark.runtime.progress import Reporter
 
 
@@ -62,6 +63,12 @@ def _stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: li
                 f"dspark did not store {argument}, and has stored nothing for it.",
                 "rm never deletes your own files. dspark list shows what it can free.",
             )
+    elif not any(name in _names(item) for item in stored) and (borrowed := _borrowed_name(argument)):
+        if not (found := [item for item in stored if item.path.stem.rpartition("-")[0] == f"{borrowed}-{item.kind}"]):
+            raise DsparkError(
+                f"{argument} belongs to another program, and dspark has stored nothing for it.",
+                "rm never deletes from Ollama's or LM Studio's folders. Remove it in that program.",
+            )
     elif hub_name := parse_hub_name(argument):
         found = [item for item in stored if (item.repo or "").lower() == hub_name.repo.lower()]
         if hub_name.gguf:
@@ -75,6 +82,12 @@ def _stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: li
         f"Nothing is stored for '{argument}'.",
         did_you_mean(name, {item.name for item in stored}) + "dspark list shows what is.",
     )
+
+
+def _borrowed_name(argument: str) -> str | None:
+    """What the files are called that dspark makes from a model of Ollama's or LM Studio's."""
+    model = find_borrowed(argument) if may_be_borrowed(argument) else None
+    return model.source.name[:80] if model else None
 
 
 def _stored_for_pair(pair: str, stored: list[Stored], lock: Lockfile, leaving: list[str]) -> list[Stored]:

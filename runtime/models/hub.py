@@ -1,9 +1,10 @@
 """Asks the Hub what a repository holds, once: the answers are stored, so that later runs work offline."""
 
 import glob
+import json
 import re
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dspark.runtime import paths
@@ -12,6 +13,7 @@ from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import PinnedCheckpoint, PinnedFile
 from dspark.runtime.models.hub_names import HubName, choose_gguf
 from dspark.runtime.models.network import WAYS_ON, Hub, Result, await_answer, timeout_seconds, with_retries
+from dspark.runtime.models.transfer import first_bytes
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.records import read_record, write_record
 
@@ -21,6 +23,16 @@ NEEDED_FILES = re.compile(
     r"|(modules|sentence_bert_config|\d+_Pooling/config)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|model[\w.-]*\.safetensors(\.index\.json)?"
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LONGEST_ADAPTER_CONFIG = 10_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class PinnedAdapter(PinnedCheckpoint):
+    """It has the name of its base, so that the merged file is found after the download has been freed."""
+
+    base: str
+    base_revision: str | None
 
 
 def pin_repository(name: HubName, reporter: Reporter = SILENT) -> PinnedCheckpoint:
@@ -31,14 +43,14 @@ def pin_repository(name: HubName, reporter: Reporter = SILENT) -> PinnedCheckpoi
         return pinned
 
     commit, listed = _list_files(name.repo, name.revision, reporter)
+    has_gguf = any(file.endswith(".gguf") for file in listed)
     if _has_checkpoint(listed) and not name.gguf:
         files = list(filter(NEEDED_FILES.fullmatch, listed))
-    elif name.gguf or any(file.endswith(".gguf") for file in listed):
+    elif ADAPTER_CONFIG in listed and not name.gguf and (ADAPTER_WEIGHTS in listed or not has_gguf):
+        _write(record, pinned := with_hashes(_adapter(name.repo, commit, listed, reporter), reporter))
+        return pinned
+    elif name.gguf or has_gguf:
         files = [choose_gguf(name, listed)]
-    elif "adapter_config.json" in listed:
-        from dspark.convert.adapters import MERGE_IT
-
-        raise DsparkError(f"{name} holds a PEFT adapter, such as LoRA, and not a whole model.", MERGE_IT)
     else:
         raise DsparkError(
             f"{name} holds no config.json with safetensors weights, and no GGUF file.", "Name another repository."
@@ -46,6 +58,23 @@ def pin_repository(name: HubName, reporter: Reporter = SILENT) -> PinnedCheckpoi
     pinned = with_hashes(PinnedCheckpoint(name.repo, commit, None, dict.fromkeys(files, PinnedFile())), reporter)
     _write(record, pinned)
     return pinned
+
+
+def _adapter(repo: str, commit: str, listed: list[str], reporter: Reporter) -> PinnedAdapter:
+    from dspark.convert.adapters import named_base
+
+    if ADAPTER_WEIGHTS not in listed:
+        raise DsparkError(
+            f"{repo} holds a PEFT adapter without {ADAPTER_WEIGHTS}, and .bin files are not read.",
+            "Load the adapter with peft, save it again, and pass that folder.",
+        )
+    try:
+        settings = dict(json.loads(first_bytes(Hub(repo, commit), ADAPTER_CONFIG, LONGEST_ADAPTER_CONFIG, reporter)))
+    except (ValueError, TypeError) as error:
+        raise DsparkError(f"{ADAPTER_CONFIG} of {repo} is not a JSON object.", "Name another repository.") from error
+    files = dict.fromkeys([*filter(NEEDED_FILES.fullmatch, listed), ADAPTER_WEIGHTS], PinnedFile())
+    base, revision = named_base(settings)
+    return PinnedAdapter(repo, commit, None, files, base=base, base_revision=revision)
 
 
 def unpin_repository(repo: str) -> None:
@@ -124,7 +153,7 @@ def _record(repo: str, revision: str) -> Path:
 
 
 def _read(record: Path) -> PinnedCheckpoint | None:
-    return read_record(record, PinnedCheckpoint, PIN_VERSION)
+    return read_record(record, PinnedAdapter, PIN_VERSION) or read_record(record, PinnedCheckpoint, PIN_VERSION)
 
 
 def _write(record: Path, pinned: PinnedCheckpoint) -> None:

@@ -1,7 +1,8 @@
-"""What a MODEL argument names: a pinned model, a Hub repository, a checkpoint folder or a GGUF file."""
+"""What a MODEL argument names: a pinned model, a Hub repository, a folder, a GGUF file or another program's model."""
 
 import functools
 import os
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.files import short_hash
 from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
 from dspark.runtime.models.download import fetch, is_cached
-from dspark.runtime.models.hub import pin_repository, with_all_files
+from dspark.runtime.models.hub import ADAPTER_CONFIG, PinnedAdapter, pin_repository, with_all_files
 from dspark.runtime.models.hub_names import HubName, matching_files, parse_hub_name
 from dspark.runtime.models.local import explain_absence, model_at, refuse_question
 from dspark.runtime.models.preview import check_before_download
@@ -22,6 +23,7 @@ from dspark.runtime.progress import SILENT, Reporter
 
 DEFAULT_MODEL = "minicpm5-2b"
 DEMO_DRAFT = "demo-dspark"
+OLLAMA, LM_STUDIO = "ollama:", "lmstudio:"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,16 @@ class Source(ABC):
         """Whether it runs as it is."""
         return False
 
+    @property
+    def place(self) -> Path | None:
+        """Its path, if that is what it goes by."""
+        return None
+
+    @property
+    def base(self) -> "Source | None":
+        """For an adapter, the checkpoint that it is merged into."""
+        return None
+
     def is_at_hand(self) -> bool:
         """Whether opening it needs no download."""
         return True
@@ -67,9 +79,15 @@ class LocalSource(Source):
     def is_gguf(self) -> bool:
         return not self.path.is_dir()
 
+    @property
+    def place(self) -> Path | None:
+        return self.path
+
     def key(self) -> str:
         files = sorted(self.path.iterdir()) if self.path.is_dir() else [self.path]
         files += sorted(self.path.glob("additional_chat_templates/*")) + sorted(self.path.glob("*_Pooling/*"))
+        if self.path / "modules.json" in files:  # which may give the pooling's folder any name
+            files += [file for file in sorted(self.path.glob("*/config.json")) if file not in files]
         read = [file for file in files if file == self.path or file.suffix in (".json", ".jinja", ".safetensors")]
         stats = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in read if file.is_file()]
         return short_hash(str(self.path), stats)
@@ -108,7 +126,8 @@ class HubSource(Source):
     def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
         if self.notice:
             _note_once(self.notice, reporter)
-        if self.hub_name and not self.is_at_hand():  # a pinned model is known to work
+        # A pinned model is known to work, and an adapter is small.
+        if self.hub_name and not isinstance(self.pinned, PinnedAdapter) and not self.is_at_hand():
             check_before_download(self.pinned, reporter)
         yield fetch(self._complete(reporter), reporter)
 
@@ -165,7 +184,41 @@ def gguf_path(source: Source) -> Path | None:
     return source.path if isinstance(source, LocalSource) and source.is_gguf else None
 
 
-def find_model(argument: str, unquantized: bool = False, reporter: Reporter = SILENT) -> Model:
+def holds_adapter(source: Source) -> bool:
+    """Whether it is a PEFT adapter, with no whole model beside it."""
+    if isinstance(source, LocalSource) and os.path.isfile(source.path / ADAPTER_CONFIG):
+        return not (os.path.isfile(source.path / "config.json") and any(source.path.glob("model*.safetensors")))
+    return isinstance(source, HubSource) and isinstance(source.pinned, PinnedAdapter)
+
+
+def may_be_borrowed(argument: str) -> bool:
+    """Whether to look in Ollama's and LM Studio's stores: for a name with their prefix, or one that means nothing else."""
+    if os.path.lexists(os.path.expanduser(argument)):
+        return False
+    if argument.lower().startswith((OLLAMA, LM_STUDIO)):
+        return True
+    lock = load_lockfile()
+    is_pinned = argument.lower() in (*lock.pairs, *lock.checkpoints, DEMO_DRAFT)
+    return not is_pinned and bool(re.fullmatch(r"\w[\w.:-]*", argument)) and not argument.endswith(".gguf")
+
+
+def find_model(argument: str, unquantized: bool = False, reporter: Reporter = SILENT, base: str | None = None) -> Model:
+    """`base` is for an adapter, in place of the one that it names. It also applies one that lies beside a whole model."""
+    model = find_plain_model(argument, unquantized, reporter)
+    if base and not takes_base(model.source):
+        raise DsparkError(f"--base is for a PEFT adapter, and {argument} is not one.", "Leave out --base.")
+    if base or holds_adapter(model.source):
+        from dspark.runtime.models.adapters import adapted_model
+
+        return adapted_model(model, base)
+    return model
+
+
+def takes_base(source: Source) -> bool:
+    return holds_adapter(source) or bool(source.place and os.path.isfile(source.place / ADAPTER_CONFIG))
+
+
+def find_plain_model(argument: str, unquantized: bool = False, reporter: Reporter = SILENT) -> Model:
     """A pinned name wins over a folder of the same name, which `./NAME` reaches."""
     lock = load_lockfile()
     name = argument.lower()
@@ -183,6 +236,13 @@ def find_model(argument: str, unquantized: bool = False, reporter: Reporter = SI
         name = found.name if found.is_dir() else (found if path.is_dir() else path).stem
         return Model(name, LocalSource(name, found))
     explain_absence(path, argument)
+    known = [*lock.pairs, *lock.checkpoints]
+    if may_be_borrowed(argument):
+        from dspark.runtime.models.other_stores.lookup import borrowed_files, find_borrowed
+
+        if borrowed := find_borrowed(argument):
+            return borrowed
+        known += borrowed_files()
     if hub_name := parse_hub_name(argument):
         if name_in_lock := pinned_name(lock, hub_name):
             return _pinned_model(lock, name_in_lock)
@@ -192,7 +252,7 @@ def find_model(argument: str, unquantized: bool = False, reporter: Reporter = SI
     refuse_question(argument)
     raise DsparkError(
         f"'{argument}' is not a known model, and there is no such file or folder.",
-        did_you_mean(name, [*lock.pairs, *lock.checkpoints]).strip()
+        did_you_mean(name, known).strip()
         or "Pass a checkpoint folder, a GGUF file, a Hub repository (owner/name), or a name such as demo from "
         "dspark list --available.",
     )

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from dspark.runtime.models.upkeep import ensure_stored, require_intact
 from dspark.runtime.progress import SILENT, Reporter
 
 if TYPE_CHECKING:
+    from dspark.convert.adapters import Adapted
     from dspark.convert.quantize.recipe import Recipe
 
 
@@ -35,8 +36,8 @@ def convert_to(
 
     if recipe := _pinned_recipe(source, file_type, head):
         return quantize_to(source, output, recipe, target, reporter)
-    with source.opened(reporter) as folder, _opened(target, reporter) as target_path:
-        convert(folder, output, file_type, head, target_path, source.origin, reporter)
+    with _opened(source, reporter) as model, _opened_target(target, reporter) as target_path:
+        convert(model, output, file_type, head, target_path, source.origin, reporter)
 
 
 def quantize_to(
@@ -51,8 +52,8 @@ def quantize_to(
     lock = paths.stored("locks") / f"{short_hash(str(output.resolve()))}.lock"
     with (
         exclusive(lock, reporter, f"writing {output.name}"),
-        source.opened(reporter) as opened,
-        _opened(target, reporter) as target_path,
+        _opened(source, reporter) as opened,
+        _opened_target(target, reporter) as target_path,
     ):
         quantize(opened, output, recipe, engine_with, target_path, source.origin, reporter)
 
@@ -170,8 +171,21 @@ def _named(source: Source, file_type: str | None, key: str) -> Path:
     return paths.home() / "models" / ("-".join(filter(None, (source.name[:80], file_type, key))) + ".gguf")
 
 
-def _opened(source: Source | None, reporter: Reporter) -> AbstractContextManager[Path | None]:
-    return source.opened(reporter) if source else nullcontext()
+@contextmanager
+def _opened(source: Source, reporter: Reporter) -> Iterator["Path | Adapted"]:
+    from dspark.convert.adapters import Adapted, unusable_base
+
+    with source.opened(reporter) as path, ExitStack() as stack:
+        base = source.base
+        try:
+            base_folder = stack.enter_context(base.opened(reporter)) if base else None
+        except DsparkError as error:
+            raise unusable_base(source.name, error) from error
+        yield Adapted(path, base_folder) if base_folder else path
+
+
+def _opened_target(target: Source | None, reporter: Reporter) -> AbstractContextManager["Path | Adapted | None"]:
+    return _opened(target, reporter) if target else nullcontext()
 
 
 def _pinned_recipe(source: Source, file_type: str | None, head: str | None) -> "Recipe | None":
@@ -194,16 +208,16 @@ def _stored_type(path: Path) -> object:
 
 
 def _default_type(source: Source, reporter: Reporter) -> str:
-    from dspark.convert.checkpoint import Checkpoint
     from dspark.convert.conversion import default_type
+    from dspark.convert.lora.merged import open_checkpoint
 
-    with source.opened(reporter) as folder:
-        return default_type(Checkpoint(folder))
+    with _opened(source, reporter) as model:
+        return default_type(open_checkpoint(model))
 
 
 def _needs_target(draft: Source, target: Source, file_type: str | None, reporter: Reporter) -> bool:
     """A stored file tells which kind of draft it is, so that a warm start need not open the checkpoint."""
-    if draft.is_gguf or draft.quantized_to:
+    if draft.is_gguf or draft.quantized_to or draft.base:
         return False
     if isinstance(draft, DemoDraft):
         return True

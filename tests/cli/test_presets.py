@@ -129,3 +129,7 @@ def test_a_served_preset_has_its_system_prompt_and_schema(engine, small, config)
 
         settings = run_settings(str(small.target), threads=1)
         assert find_server(unplaced_launch(settings), settings, SILENT)[1].client.model == "target"
+
+
+def test_eval_takes_a_preset_as_its_reference(presets):
+    assert "--tasks would be ignored" in refusal("eval", MODEL, "--against", "cold", "--text", "a", "--tasks", "b")

@@ -15,6 +15,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.embedding import Embedding, embedding_of
 from dspark.runtime.modelfile.header import Header, StoredTensor, read_header
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.store import stored_gguf
 
 TEXTS = [
     "The cat sits on the mat.",
@@ -170,3 +171,14 @@ def test_pooling_is_read_in_its_newer_spelling(tmp_path):
     tiny.write_json(folder / "1_Pooling/config.json", {"pooling_mode": "cls"})
     convert(folder, tmp_path / "out.gguf")
     assert read_header(tmp_path / "out.gguf").model_field("pooling_type") == 2
+
+
+@pytest.mark.parametrize("name", ["1_Pooling", "pooler"])
+def test_a_change_of_pooling_converts_again(tmp_path, name):
+    folder = write_encoder(tmp_path / "model", *TINY["bert-mean"])
+    (folder / "1_Pooling").rename(folder / name)
+    tiny.write_json(folder / "modules.json", [{"type": "sentence_transformers.models.Pooling", "path": name}])
+    source = find_model(str(folder)).source
+    assert read_header(stored_gguf(source)).model_field("pooling_type") == 1
+    tiny.write_json(folder / name / "config.json", {"pooling_mode": "cls"})
+    assert read_header(stored_gguf(source)).model_field("pooling_type") == 2

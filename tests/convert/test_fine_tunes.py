@@ -67,11 +67,11 @@ def test_a_merged_adapter_converts_without_a_word(tuned):
 
 @pytest.mark.parametrize("name", ["default", "in-a-subfolder"])
 @pytest.mark.parametrize("has_config", [False, True])
-def test_an_adapter_alone_is_refused(tuned, name, has_config):
+def test_an_adapter_is_not_taken_for_a_whole_model(tuned, name, has_config):
     tuned.save(tuned.with_lora(adapter_name=name))
     if has_config:
         tuned.model.config.save_pretrained(tuned.folder)
-    with pytest.raises(DsparkError, match="holds a PEFT adapter.*\n.*merge_and_unload"):
+    with pytest.raises(DsparkError, match="holds a PEFT adapter.*\n.*pass that folder"):
         tuned.convert()
 
 

@@ -48,6 +48,12 @@ def test_a_file_from_a_later_release_is_refused(tmp_path):
     assert "Upgrade dspark" in refusal("chat", tmp_path / "new.gguf", "-p", "Hi")
 
 
+def test_an_adapter_s_pin_of_version_1_is_read(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.HfApi", None)
+    (paths.stored("pins") / "owner--lora@main.json").write_bytes((FORMATS / "pin-v1-adapter.json").read_bytes())
+    assert hub.pin_repository(HubName("owner/lora")).base == "owner/model"
+
+
 def test_pins_of_version_1_are_read(monkeypatch):
     monkeypatch.setattr("huggingface_hub.HfApi", None)
     (paths.stored("pins") / "owner--model@main.json").write_bytes((FORMATS / "pin-v1.json").read_bytes())

@@ -104,9 +104,9 @@ def test_a_gguf_repository_from_its_address_to_its_removal(hub, engine, small, h
     assert not [*home.glob("models/*"), *home.glob("pins/*main*"), *(tmp_path / "hf/hub").glob("models--*")]
 
 
-def test_a_repository_that_holds_an_adapter(hub, tmp_path):
+def test_a_repository_with_an_adapter_in_pytorch_s_format(hub, tmp_path):
     (folder := tmp_path / "lora").mkdir()
-    for name in ("adapter_config.json", "adapter_model.safetensors"):
+    for name in ("adapter_config.json", "adapter_model.bin"):
         (folder / name).touch()
     hub.repos["someone/lora"] = folder
     assert "holds a PEFT adapter" in refusal("convert", "someone/lora")

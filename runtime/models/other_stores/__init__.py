@@ -1,0 +1,1 @@
+"""The models that Ollama and LM Studio have stored. Their folders are only ever read."""
