@@ -59,6 +59,8 @@ def session_home(request, tmp_path_factory):
                 patch.delenv(name)
         for name, value in ({} if request.config.getoption("gpu") else NO_GPU).items():
             patch.setenv(name, value)
+        for name in ("OLLAMA_MODELS", "DSPARK_LMSTUDIO_MODELS"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("no-models")))
         patch.setenv("DSPARK_CONFIG", os.devnull)
         patch.setenv("DSPARK_HOME", str(folder := make_home(tmp_path_factory.mktemp("session") / "home")))
         yield folder

@@ -19,6 +19,7 @@ from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
 from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.settings import with_base_for_adapters
 from dspark.runtime.launch.start import settle_backend
 from dspark.runtime.measure.backends import on_each_backend, remember_order
 from dspark.runtime.measure.baseline_files import prepare_stock
@@ -81,6 +82,7 @@ def bench(
     """
     extra = context.meta[options.ENGINE_ARGUMENTS]
     runs = [replace(settings_for(model), extra=extra, auto_ctx=DEFAULT_CONTEXT) for model in models or [DEFAULT_MODEL]]
+    runs = with_base_for_adapters(runs)
     if compare_backends:
         if context.params["backend"] != Backend.auto:
             raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")

@@ -20,6 +20,7 @@ from dspark.cli.chat.session import Session
 from dspark.runtime.console import is_screen
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.config import default_model, load_settings, mcp_server_tables
+from dspark.runtime.models.local import refuse_question
 from dspark.runtime.models.resolve import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -117,6 +118,7 @@ def chat(
         settings = {name: value for name, value in settings.items() if name in chosen}
     conversation = replace(conversation, **settings)
 
+    refuse_question(chat_options.run_settings().model)
     context_size = chat_options.run_settings().ctx_bound
     attachments = read_attachments([*files, *matches], context_size, are_matches=bool(matches)) if files else []
     question = _only_question(prompt, context_size)

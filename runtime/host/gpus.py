@@ -82,6 +82,12 @@ def known_devices(backend: Backend) -> tuple[Device, ...]:
     return survey.devices
 
 
+def forget_devices() -> None:
+    for path in list((paths.home() / FOLDER).glob("devices-*.json")):
+        if read_record(path, Survey, VERSION):
+            path.unlink()
+
+
 def _driver_state() -> str:
     files = [os.path.expandvars(path) for path in DRIVER_PATHS]
     variables = sorted(item for item in os.environ.items() if item[0].startswith(DRIVER_VARIABLES))

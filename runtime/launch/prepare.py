@@ -36,7 +36,7 @@ def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backen
 def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launch:
     """A launch with its files and its engine. It has no backend yet, and may not fit in memory."""
     check_backend(settings.backend)
-    model = find_model(settings.model, base=settings.base)
+    model = find_model(settings.model, base=settings.base, reporter=reporter)
     draft_source = draft_for(model, settings)
 
     with building_in_background(reporter):
@@ -63,6 +63,7 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         engine=build(reporter=reporter),
         source=model.source,
         draft_source=draft_source,
+        argument=settings.preset or settings.model,
         lookup=not draft_source and not settings.no_draft and not embedding,
         auto_context=context if is_auto else None,
         kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,

@@ -31,5 +31,10 @@ def all_rankings() -> list[Ranking]:
     return [ranking for path in sorted(paths.home().glob("rankings/*.json")) if (ranking := _read(path))]
 
 
+def forget_rankings() -> None:
+    for path in filter(_read, list(paths.home().glob("rankings/*.json"))):
+        path.unlink()
+
+
 def save_ranking(model_key: str, ranking: Ranking) -> None:
     write_record(paths.stored("rankings") / f"{model_key}.json", ranking, VERSION)

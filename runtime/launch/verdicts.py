@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,9 @@ from dspark.runtime.engine.gpu_build import gpu_engine_folder
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend, Gpu
-from dspark.runtime.host.gpus import FOLDER, known_devices
+from dspark.runtime.host.gpus import FOLDER, forget_devices, known_devices
 from dspark.runtime.launch.gpu_trial import gpu_split
+from dspark.runtime.launch.ranking import forget_rankings
 from dspark.runtime.records import read_record, write_record
 from dspark.runtime.server.command import Launch
 
@@ -79,6 +79,10 @@ def is_news(text: str) -> bool:
 
 
 def forget_all() -> None:
-    for name in (FOLDER, "rankings"):
-        with suppress(FileNotFoundError):
-            shutil.rmtree(paths.home() / name)
+    """Deletes only what dspark wrote, as the folders may hold the user's files too."""
+    forget_rankings()
+    forget_devices()
+    for file in list((paths.home() / FOLDER).glob("*")):
+        is_said = re.fullmatch("said-[0-9a-f]{12}", file.name) and file.is_file() and file.stat().st_size == 0
+        if is_said or (file.match("verdict-*.json") and read_record(file, Verdict, VERSION)):
+            file.unlink()

@@ -61,6 +61,8 @@ class Launch:
     source: Source | None = None
     draft_source: Source | None = None
     """`source` and `draft_source` are what the files were made from."""
+    argument: str | None = None
+    """The model as the user named it, for the command that the server's start page shows."""
     lookup: bool = False
     """Whether to draft by lookup when there is no draft model."""
     auto_context: int | None = None
@@ -165,6 +167,7 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     flags = {"model": str(launch.target)} | _device_flags(engine, launch) | _batch_flags(launch)
     flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
     flags |= _sampling_flags(launch.target) | {"reasoning": "off"} | launch.defaults
+    flags |= {"model-argument": launch.argument} if launch.argument and launch.argument != launch.alias else {}
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
     flags |= {f"cache-type-{part}": kind for kind in quantized for part in "kv"}
     if launch.draft:

@@ -58,6 +58,7 @@ def test_without_the_app_a_page_names_the_url_and_the_models(engine, small, tmp_
     with served(small.target, other) as (_, url):
         page = request(url)
     assert all(text in page for text in (f"{url}/v1", "<code>target</code>", "a&lt;b", "dspark serve --ui"))
+    assert f"--port {url.rpartition(':')[2]} {small.target} " in page
 
 
 def test_with_a_key_the_page_keeps_the_models_to_itself(engine, small, monkeypatch):

@@ -130,7 +130,13 @@ def test_a_gpu_without_a_clear_lead_waits_for_a_benchmark_or_for_doctor(mock, sm
         assert prepared(small).backend == first
 
     assert "Mock GPU" in dspark("doctor").stdout
+    own = [
+        paths.stored(folder) / name for folder in ("gpus", "rankings") for name in ("mine.json", "verdict-mine.json")
+    ]
+    for file in own:
+        file.write_text("{}")
     assert "Mock GPU" not in dspark("doctor", "--forget").stdout
+    assert all(file.exists() for file in own)
     assert not load_ranking(launch.source.key()) and not verdicts.all_verdicts()
 
 

@@ -116,6 +116,10 @@ def test_a_question_where_the_model_goes(question):
         find_model(question)
 
 
+def test_chat_explains_a_question_where_the_model_goes():
+    assert "put -p before it" in refusal("chat", "What is 2+2?")
+
+
 def test_a_path_that_leads_nowhere(tmp_path):
     with pytest.raises(DsparkError, match="no such file or folder"):
         find_model(str(tmp_path / "my model"))
