@@ -4,7 +4,7 @@ import urllib.error
 
 import numpy as np
 import pytest
-from api_calls import ROUTES, body_for
+from api_calls import ROUTES, body_for, refusal_of
 from harness import wait_for
 
 SECRET = "my-diagnosis"
@@ -92,8 +92,8 @@ def test_no_api_stores_or_logs_it_even_when_verbose(serve, small, prompts, tmp_p
         for route in ROUTES:
             server.call(route, body_for(route, turns, 2, **PRIVATE))
         server.call("/v1/completions", {"prompt": SECRET + MORE, "max_tokens": 2} | PRIVATE)
-        with pytest.raises(urllib.error.HTTPError, match="400"):
-            server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": [SECRET]}]} | PRIVATE)
+        faulty = {"messages": turns, "reasoning_format": SECRET} | PRIVATE
+        assert SECRET in refusal_of(f"{server.engine.client.url}/v1/chat/completions", faulty)[1]["error"]["message"]
         assert not list(tmp_path.iterdir())
         ask(server, "Hi")
     assert SECRET not in server.log
