@@ -55,10 +55,10 @@ def programs(tmp_path, home, engine, monkeypatch):
 
 def test_without_the_app_a_page_names_the_url_and_the_models(engine, small, tmp_path):
     (other := tmp_path / "a<b.gguf").symlink_to(small.target)
-    with served(small.target, other) as (_, url):
+    with served(small.target, other, small.awq) as (_, url):
         page = request(url)
     assert all(text in page for text in (f"{url}/v1", "<code>target</code>", "a&lt;b", "dspark serve --ui"))
-    assert f"--port {url.rpartition(':')[2]} {small.target} " in page
+    assert f"--port {url.rpartition(':')[2]} " in page and f" {small.awq}" in page
 
 
 def test_with_a_key_the_page_keeps_the_models_to_itself(engine, small, monkeypatch):
