@@ -1,9 +1,11 @@
 """models.lock, as frozen dataclasses."""
 
+import functools
 import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
@@ -68,11 +70,17 @@ def _on_modelscope(repo: str, owners: dict[str, str]) -> str | None:
     return f"{owners[owner]}/{name}" if owner in owners else None
 
 
+@functools.cache
+def _parsed(text: str) -> dict[str, Any]:
+    """A warm start looks at the lock a dozen times."""
+    return tomllib.loads(text)
+
+
 def load_lockfile() -> Lockfile:
     """The packaged lock, or the file that DSPARK_LOCK names."""
     path = Path(os.environ.get("DSPARK_LOCK") or paths.LOCK)
     try:
-        data = tomllib.loads(read_text(path))
+        data = _parsed(read_text(path))
         entries = data["checkpoints"]
         incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
         checkpoints = {
