@@ -54,19 +54,28 @@ static bool fuzz_splitter(const std::string & text) {
 }
 
 static bool fuzz_message(const std::string & text) {
-    static const dspark_text fresh(qwen);
-
+    static const server_chat_params options   = {};
+    static const auto               templates = common_chat_templates_init(nullptr, "{{ messages[0].content }}");
+    static const dspark_text        fresh(qwen, options);
+    if (!is_utf8(text)) {
+        return false;
+    }
     dspark_text                  marker = fresh;
     common_chat_templates_inputs inputs;
     inputs.messages.resize(1);
     inputs.messages[0].content = text;
     inputs.messages[0].tool_calls.push_back({ "name", text, "id" });
-    inputs.tools.push_back({ "name", text, text });
+    inputs.tools.push_back({ "name", text, json::object({ { text, text } }).dump() });
     marker.mark(inputs);
 
     const std::string & marked = inputs.messages[0].content;
     GGML_ASSERT(dspark_text::unmarked(marked) == text);
-    const json prompt = marker.prompt(marked);
+
+    common_chat_templates_inputs shown;
+    shown.messages.resize(1);
+    shown.messages[0].role    = "user";
+    shown.messages[0].content = marked;
+    const json prompt         = marker.prompt(shown, common_chat_session(templates.get(), nullptr, shown));
     for (const llama_token token : prompt.is_array() ? prompt.get<llama_tokens>() : qwen->tokenize(marked, false, true)) {
         GGML_ASSERT(!qwen->is_control(token));
     }

@@ -103,7 +103,8 @@ def compile_program(work: Path) -> list[str | Path]:
     REPORTER.note("Compiling the parsers with AddressSanitizer.")
     flags = ["-std=c++17", "-g1", "-fsanitize=address", "-D_GLIBCXX_ASSERTIONS", "-DXXH_INLINE_ALL"]
     includes = [f"-I{source / folder}" for folder in INCLUDES]
-    libraries = [f"-L{engine}", f"-Wl,-rpath,{engine}", "-lllama-common", "-lllama", "-lggml-base"]
+    linked = ("llama-server-impl", "llama-common", "llama", "ggml-base")
+    libraries = [f"-L{engine}", f"-Wl,-rpath,{engine}", *(f"-l{name}" for name in linked)]
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, *flags, *includes, ROOT / "tools/fuzz.cpp", *libraries, "-o", work / "fuzz"], check=True)
     return [work / "fuzz", source / "models/ggml-vocab-qwen2.gguf"]
