@@ -15,7 +15,7 @@ ROUND = np.dtype([(name, float) for name in ("start", "length", "passes", "is_lo
 
 def load_library(folder):
     common = ROOT / "patches/overlay/common"
-    parts = [common / f"dspark-{name}.cpp" for name in ("scheduler", "costs", "acceptance", "lookup")]
+    parts = [*sorted(common.glob("dspark/schedule/*.cpp")), common / "dspark/draft/lookup.cpp"]
     includes = [f"-include{part}" for part in parts]  # one compiler run is much quicker than five
     sources = [ROOT / "tests/native/scheduler.cpp"]
     library = ctypes.CDLL(compile_library(folder / "scheduler.so", sources, [f"-I{common}", "-O2", *includes]))

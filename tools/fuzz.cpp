@@ -1,8 +1,8 @@
 // Feeds the inputs that fuzz.py made to one of our parsers. Their sources are compiled here, with the sanitizers.
-#include "common/dspark-matcher.cpp"
-#include "common/dspark-pattern.cpp"
-#include "common/dspark-regex.cpp"
 #include "common/dspark/chat/minicpm5-reply.cpp"
+#include "common/dspark/pattern/matcher.cpp"
+#include "common/dspark/pattern/pattern.cpp"
+#include "common/dspark/pattern/regex-tree.cpp"
 #include "common/dspark/schema/document.cpp"
 #include "common/dspark/schema/formats.cpp"
 #include "common/dspark/schema/grammar.cpp"
@@ -12,14 +12,14 @@
 #include "common/dspark/schema/shapes.cpp"
 #include "common/dspark/schema/validator.cpp"
 #include "common/dspark/schema/values.cpp"
-#include "src/dspark-automaton.cpp"
-#include "src/dspark-gbnf.cpp"
-#include "src/dspark-grammar.cpp"
-#include "src/dspark-split.cpp"
-#include "src/dspark-tokenize.cpp"
-#include "tools/server/dspark-apis/arguments.cpp"
-#include "tools/server/dspark-prompt-store.cpp"
-#include "tools/server/dspark-text.cpp"
+#include "src/dspark/grammar/automaton.cpp"
+#include "src/dspark/grammar/gbnf.cpp"
+#include "src/dspark/grammar/grammar-sampler.cpp"
+#include "src/dspark/tokenizer/split.cpp"
+#include "src/dspark/tokenizer/tokenize.cpp"
+#include "tools/server/dspark/apis/shared/arguments.cpp"
+#include "tools/server/dspark/prompt/message-marks.cpp"
+#include "tools/server/dspark/slots/prompt-store.cpp"
 
 #include <iostream>
 
@@ -47,43 +47,47 @@ static bool fuzz_splitter(const std::string & text) {
     };
     for (const auto & patterns : all) {
         llama_tokens tokens;
-        GGML_ASSERT(dspark_tokenize(*qwen, patterns, text, tokens));
+        GGML_ASSERT(dspark::tokenize_by_word(*qwen, patterns, text, tokens));
         GGML_ASSERT(text_of(tokens) == common_unicode_cpts_to_utf8(unicode_cpts_from_utf8(text)));
     }
     return true;
 }
 
 static bool fuzz_message(const std::string & text) {
-    static const server_chat_params options   = {};
-    static const auto               templates = common_chat_templates_init(nullptr, "{{ messages[0].content }}");
-    static const dspark_text        fresh(qwen, options);
+    static const server_chat_params    options   = {};
+    static const auto                  templates = common_chat_templates_init(nullptr, "{{ messages[0].content }}");
+    static const dspark::message_marks fresh(qwen, options);
     if (!is_utf8(text)) {
         return false;
     }
-    dspark_text                  marker = fresh;
+    dspark::message_marks        marker = fresh;
     common_chat_templates_inputs inputs;
     inputs.messages.resize(1);
     inputs.messages[0].content = text;
     inputs.messages[0].tool_calls.push_back({ "name", text, "id" });
-    inputs.tools.push_back({ "name", text, json::object({ { text, text } }).dump() });
+    inputs.tools.push_back({
+        "name", text, json::object({ { text, text } }
+          ).dump()
+    });
     marker.mark(inputs);
 
     const std::string & marked = inputs.messages[0].content;
-    GGML_ASSERT(dspark_text::unmarked(marked) == text);
+    GGML_ASSERT(dspark::message_marks::unmarked(marked) == text);
 
     common_chat_templates_inputs shown;
     shown.messages.resize(1);
     shown.messages[0].role    = "user";
     shown.messages[0].content = marked;
     const json prompt         = marker.prompt(shown, common_chat_session(templates.get(), nullptr, shown));
-    for (const llama_token token : prompt.is_array() ? prompt.get<llama_tokens>() : qwen->tokenize(marked, false, true)) {
+    for (const llama_token token :
+         prompt.is_array() ? prompt.get<llama_tokens>() : qwen->tokenize(marked, false, true)) {
         GGML_ASSERT(!qwen->is_control(token));
     }
     return true;
 }
 
 static bool fuzz_call(const std::string & text) {
-    static const auto parameters = dspark::shaped_schema::usable(json::parse(R"({"properties":
+    static const auto                   parameters = dspark::shaped_schema::usable(json::parse(R"({"properties":
         {"text": {"type": "string"}, "list": {"type": "array"}, "either": {"type": ["string", "number", "null"]}}})"));
     const dspark::minicpm5::reply_rules asked = { { { "f", parameters, false } }, nullptr, false, true, false, true };
 
@@ -96,9 +100,9 @@ static bool fuzz_call(const std::string & text) {
 }
 
 static bool fuzz_arguments(const std::string & text) {
-    dspark_apis::custom_input(text);
-    GGML_ASSERT(dspark_apis::finished_arguments(text).is_object());
-    return !dspark_apis::mended_arguments(text).contains("arguments");
+    dspark::apis::custom_input(text);
+    GGML_ASSERT(dspark::apis::finished_arguments(text).is_object());
+    return !dspark::apis::mended_arguments(text).contains("arguments");
 }
 
 // The input says how to damage a good file: pairs of a place and a byte, where byte 0 cuts the file there.
@@ -108,8 +112,8 @@ static bool fuzz_prompt_file(const std::string & damage) {
     params.dspark.prompt_dir_mib = 1;
     fs::remove_all("prompts");
 
-    const dspark_prompt_store store(params);
-    const llama_tokens        tokens = { 1, 2, 3, 4, 5 };
+    const dspark::prompt_store store(params);
+    const llama_tokens         tokens = { 1, 2, 3, 4, 5 };
     store.keep(tokens, [](const std::string & file) { return bool(std::ofstream(file) << "a slot's state"); });
     const fs::path file = store.find(tokens, 5).value().file;
 
@@ -144,7 +148,8 @@ static void follow_grammar(llama_sampler * sampler) {
         std::shuffle(data.begin(), data.end(), random);
         llama_token_data_array candidates = { data.data(), data.size(), -1, false };
         llama_sampler_apply(sampler, &candidates);
-        const auto allowed = std::find_if(data.begin(), data.end(), [](const auto & token) { return token.logit == 0; });
+        const auto allowed =
+            std::find_if(data.begin(), data.end(), [](const auto & token) { return token.logit == 0; });
         if (allowed == data.end()) {
             return;
         }
@@ -153,7 +158,7 @@ static void follow_grammar(llama_sampler * sampler) {
 }
 
 static bool fuzz_grammar(const std::string & text) try {
-    follow_grammar(llama_sampler_ptr(dspark_sampler_init_grammar(qwen, text, false, {}, {})).get());
+    follow_grammar(llama_sampler_ptr(dspark::make_grammar_sampler(qwen, text, false, {}, {})).get());
     return true;
 } catch (const std::invalid_argument & refusal) {
     GGML_ASSERT(std::string(refusal.what()).find("does not fit") == std::string::npos);
@@ -165,7 +170,7 @@ static bool fuzz_schema(const std::string & text) {
     try {
         const json             given = json::parse(text);
         const dspark::document schema(given);
-        dspark_budget          budget = schema.new_budget();
+        dspark::work_budget    budget = schema.new_budget();
         dspark::validator(budget).check(schema.root(), given);  // any value will do
         grammar = dspark::grammar_of(given);
     } catch (const std::invalid_argument &) {
@@ -178,7 +183,7 @@ static bool fuzz_schema(const std::string & text) {
 
 static bool fuzz_pattern(const std::string & text) try {
     std::string       rules;
-    const std::string name = dspark_patterns().rule({ text }, { '"' }, rules);
+    const std::string name = dspark::pattern_rules().rule({ text }, { '"' }, rules);
     GGML_ASSERT(fuzz_grammar(rules + "root ::= " + name));
     return true;
 } catch (const std::invalid_argument &) {
@@ -195,9 +200,14 @@ int main(int, char ** arguments) {
     qwen = llama_model_get_vocab(model.get());
 
     const std::map<std::string, bool (*)(const std::string &)> targets = {
-        { "splitter", fuzz_splitter },   { "message", fuzz_message },         { "call", fuzz_call },
-        { "arguments", fuzz_arguments }, { "prompt-file", fuzz_prompt_file }, { "grammar", fuzz_grammar },
-        { "schema", fuzz_schema },       { "pattern", fuzz_pattern },
+        { "splitter",    fuzz_splitter    },
+        { "message",     fuzz_message     },
+        { "call",        fuzz_call        },
+        { "arguments",   fuzz_arguments   },
+        { "prompt-file", fuzz_prompt_file },
+        { "grammar",     fuzz_grammar     },
+        { "schema",      fuzz_schema      },
+        { "pattern",     fuzz_pattern     },
     };
     for (size_t length; std::cin >> length;) {
         std::string input(length, 0);

@@ -1,5 +1,5 @@
 // Reads a sketch and some hidden states from standard input, and writes their estimates.
-#include "dspark-sketch.h"
+#include "dspark/draft/sketch.h"
 
 #include <cstdio>
 #include <cstdlib>
@@ -17,11 +17,11 @@ int main() {
     const auto header = take<int32_t>(4);
     const int  width = header[0], n_blocks = header[1], n_rows = header[2];
 
-    dspark_sketch sketch = { width, nullptr, nullptr, header[3] != 0 };
-    const auto    basis  = take<float>((sketch.N_DIRECTIONS + 1) * width);
-    const auto    blocks = take<uint8_t>(n_blocks * sketch.block_bytes());
-    sketch.basis         = basis.data();
-    sketch.blocks        = blocks.data();
+    dspark::head_sketch sketch = { width, nullptr, nullptr, header[3] != 0 };
+    const auto          basis  = take<float>((sketch.N_DIRECTIONS + 1) * width);
+    const auto          blocks = take<uint8_t>(n_blocks * sketch.block_bytes());
+    sketch.basis               = basis.data();
+    sketch.blocks              = blocks.data();
 
     std::vector<uint8_t> queries(n_rows * sketch.query_bytes());
     for (int row = 0; row < n_rows; ++row) {

@@ -1,5 +1,5 @@
 // The engine's tokenizer, grammars and schemas, for ctypes.
-#include "../src/dspark-grammar.h"
+#include "../src/dspark/grammar/grammar-sampler.h"
 #include "json-schema-to-grammar.h"
 
 #include <cmath>
@@ -31,7 +31,7 @@ bool convert_schema(const char * schema) try {
 
 llama_sampler * new_sampler(const llama_vocab * vocab, const char * grammar, bool is_stock) try {
     return is_stock ? llama_sampler_init_grammar(vocab, grammar, "root") :
-                      dspark_sampler_init_grammar(vocab, grammar, false, {}, {});
+                      dspark::make_grammar_sampler(vocab, grammar, false, {}, {});
 } catch (const std::invalid_argument & error) {
     message = error.what();
     return nullptr;

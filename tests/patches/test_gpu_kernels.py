@@ -275,7 +275,7 @@ def test_one_workgroup_reads_a_span_for_every_token(device, n_tokens):
 
 
 def exponential_noise(key, n_vocab):
-    """common/dspark-noise.h"""
+    """common/dspark/sampling/noise.h"""
     x = key + np.uint64(0x9E3779B97F4A7C15) * np.arange(1, n_vocab + 1, dtype=np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)

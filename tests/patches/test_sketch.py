@@ -60,7 +60,7 @@ def test_the_engines_estimates_match_the_reference(tmp_path, variant):
         if not (os.environ.get("CI") or (shutil.which(compiler[0]) and shutil.which(emulator[0]))):
             pytest.skip("needs an Arm processor, or the packages that .ci/run installs")
     folder, program = ROOT / "patches/overlay/src", tmp_path / "sketch"
-    sources = [folder / "dspark-sketch.cpp", ROOT / "tests/native/sketch.cpp"]
+    sources = [folder / "dspark/draft/sketch.cpp", ROOT / "tests/native/sketch.cpp"]
     subprocess.run([*compiler, "-std=c++17", "-O2", f"-I{folder}", *sources, "-o", program], check=True)
 
     rng, n_blocks = np.random.default_rng(0), 11

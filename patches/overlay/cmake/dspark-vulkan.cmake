@@ -1,6 +1,6 @@
 # Our shaders. They stay out of vulkan-shaders-gen, where an edit would compile all of upstream's again.
 set(dspark_gpu ${CMAKE_CURRENT_SOURCE_DIR}/../dspark-gpu)
-file(GLOB dspark_includes ${dspark_gpu}/*.inc)
+file(GLOB_RECURSE dspark_includes ${dspark_gpu}/*.inc)
 
 # Appends the shader's entry to dspark_table.
 function(dspark_shader kernel name)

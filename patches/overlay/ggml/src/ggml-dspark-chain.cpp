@@ -12,7 +12,7 @@ static_assert(sizeof(ggml_custom_op_params) <= GGML_DSPARK_LINK_PARAMETER * size
 static_assert(GGML_DSPARK_LINK_PARAMETER * sizeof(int32_t) + sizeof(ggml_dspark_link) <= GGML_MAX_OP_PARAMS);
 
 static void refuse_on_cpu(ggml_tensor *, int, int, void *) {
-    GGML_ABORT("the CPU's Markov chain is common/dspark-chain.cpp");
+    GGML_ABORT("the CPU's Markov chain is common/dspark/draft/markov-chain.cpp");
 }
 
 static ggml_tensor * new_link(ggml_context *             ctx,

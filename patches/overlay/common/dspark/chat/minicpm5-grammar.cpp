@@ -19,8 +19,8 @@ class call_grammar {
     explicit call_grammar(const reply_rules & asked) : asked(asked) {}
 
     std::string written() {
-        const std::string call_start = std::string("(^|[^") + CODE_MARK + "])" + dspark_regex_escaped(CALL);
-        const std::string think_end  = dspark_regex_escaped(THINK_END);
+        const std::string call_start = std::string("(^|[^") + CODE_MARK + "])" + regex_escaped(CALL);
+        const std::string think_end  = regex_escaped(THINK_END);
 
         // First, while the writer is sure to have room for them.
         const std::string prose        = text_with({ lacking(call_start) });
@@ -28,9 +28,8 @@ class call_grammar {
         const std::string thinking     = text_with({ ending_at_first(think_end) });
         const std::string open_thought = text_with({ ending_at_first(call_start), lacking(think_end) });
         any_name                       = text_with({ ANY_NAME });
-        any_text =
-            rules.add(text_with({ NOT_CDATA, ending_at_first(dspark_regex_escaped(PARAM_END)) }) + " | " +
-                      gbnf_literal(CDATA) + " " + text_with({ ending_at_first(dspark_regex_escaped(CDATA_END)) }));
+        any_text = rules.add(text_with({ NOT_CDATA, ending_at_first(regex_escaped(PARAM_END)) }) + " | " +
+                             gbnf_literal(CDATA) + " " + text_with({ ending_at_first(regex_escaped(CDATA_END)) }));
 
         std::vector<std::string> calls;
         for (const offered_tool & tool : asked.tools) {
@@ -65,12 +64,12 @@ class call_grammar {
     }
 
     // Up to the end of its parameter.
-    std::string text_value(const dspark_text_rules & given, bool is_strict) {
+    std::string text_value(const text_rules & given, bool is_strict) {
         if (is_strict ? given.is_any() : given.pattern.empty()) {
             return any_text;
         }
         // What is barred is the start of the closer, or the model could begin one that it may not finish.
-        dspark_text_rules plain = given, wrapped = given;
+        text_rules plain = given, wrapped = given;
         plain.conditions.push_back(R"(^(?!<!\[)(?![^]*</p))");
         wrapped.conditions.push_back(R"(^(?![^]*\]\]></p))");
 
@@ -118,7 +117,7 @@ class call_grammar {
         return name = rules.add_any_of(texts);
     }
 
-    std::string other_name(const shape & object, dspark_text_rules given) {
+    std::string other_name(const shape & object, text_rules given) {
         if (given.is_any()) {
             return writer.unlisted_name(object, R"("<>\n)");
         }

@@ -67,9 +67,9 @@ class parameter_schema {
         if (!(types & TYPE_STRING)) {
             return true;
         }
-        const json    value = json::parse(as_json);
-        dspark_budget budget(1'000'000 + 64 * as_json.size(), "");
-        validator     checker(budget);
+        const json  value = json::parse(as_json);
+        work_budget budget(1'000'000 + 64 * as_json.size(), "");
+        validator   checker(budget);
         return !value.is_string() &&
                (choices.empty() || std::any_of(choices.begin(), choices.end(), [&](const choice * next) {
                     return (next->types & type_of(value)) && checker.fits_all(next->sources, value);

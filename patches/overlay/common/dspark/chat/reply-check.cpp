@@ -15,8 +15,8 @@ void require_valid(const shaped_schema & shaped, const std::string & text, const
     std::string cause = "it is not whole JSON";
     try {
         if (const json value = json::parse_no_throw(text); !value.is_discarded()) {
-            dspark_budget budget(50'000'000, "it takes too long to check");
-            const auto    found = validator(budget).check(shaped.source.root(), value);
+            work_budget budget(50'000'000, "it takes too long to check");
+            const auto  found = validator(budget).check(shaped.source.root(), value);
             if (!found) {
                 return;
             }

@@ -1,7 +1,7 @@
 #include "document.h"
 
 #include "common.h"
-#include "dspark-regex.h"
+#include "dspark/pattern/regex-tree.h"
 #include "formats.h"
 
 #include <algorithm>
@@ -180,8 +180,8 @@ void expect(bool is_right, const char * wanted) {
 }
 
 void require_readable(const std::string & pattern) try {
-    dspark_budget budget(100'000 + 100 * pattern.size(), "it is too large");
-    dspark_regex::parse(pattern, budget);
+    work_budget budget(100'000 + 100 * pattern.size(), "it is too large");
+    regex_tree::parse(pattern, budget);
 } catch (const std::invalid_argument & cause) {
     throw keyword_fault{ json(pattern.substr(0, 200)).dump_safe() + " cannot be obeyed: " + cause.what() };
 }
@@ -212,7 +212,7 @@ document::document(json given) : source(std::move(given)), n_bytes(source.dump_s
     }
 }
 
-dspark_budget document::new_budget() const {
+work_budget document::new_budget() const {
     return { std::min<size_t>(65536 + 128 * n_bytes, 32 << 20),
              "The schema is too large once its references and unions are written out." };
 }

@@ -1,7 +1,7 @@
 // A JSON schema, read once: its keywords in the terms of draft 2020-12, with their references resolved.
 #pragma once
 
-#include "dspark-budget.h"
+#include "dspark/bounds/work-budget.h"
 #include "values.h"
 
 #include <deque>
@@ -57,7 +57,7 @@ class document {
     void require_whole() const;
 
     // For work on this schema, in proportion to its size, since a request can hold any number of them.
-    dspark_budget new_budget() const;
+    work_budget new_budget() const;
 
   private:
     const schema & read(const json & given, resource * home, int depth);
@@ -68,7 +68,7 @@ class document {
 
     const json                             source;
     const size_t                           n_bytes;
-    dspark_budget                          budget;
+    work_budget                            budget;
     std::deque<schema>                     nodes;
     std::map<const json *, const schema *> by_source;
     std::map<std::string, resource>        resources;

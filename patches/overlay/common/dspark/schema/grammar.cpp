@@ -24,7 +24,7 @@ std::string barred_in(char quote) {
     return string_format(R"(\x%02x\\\x00-\x1f)", quote);
 }
 
-std::string escape_in(dspark_quoting quoting) {
+std::string escape_in(string_quoting quoting) {
     const std::string hex    = "[0-9a-fA-F]";
     const std::string pair   = "[dD] [89abAB] " + hex + R"({2} "\\u" [dD] [c-fC-F] )" + hex + "{2}";
     const std::string whole  = "([0-9a-cA-CeEfF] " + hex + " | [dD] [0-7]) " + hex + "{2}";  // no half of a pair
@@ -32,7 +32,7 @@ std::string escape_in(dspark_quoting quoting) {
     return R"("\\" (["\\/bfnrt] | "u" ()" + whole + " | " + pair + ")" + (quoting.is_python ? python : "") + ")";
 }
 
-std::string character_in(dspark_quoting quoting) {
+std::string character_in(string_quoting quoting) {
     return "[^" + barred_in(quoting.quote) + "] | " + escape_in(quoting);
 }
 
@@ -157,7 +157,7 @@ std::string grammar_writer::number(const number_rules & given) try {
     return number_rule({ {}, {}, {}, given.is_integer }, is_python, rules, number_budget);
 }
 
-std::optional<std::string> grammar_writer::patterned(dspark_text_rules given, dspark_quoting quoting) try {
+std::optional<std::string> grammar_writer::patterned(text_rules given, string_quoting quoting) try {
     if (!given.conditions.empty()) {
         given.min_length = std::min(given.min_length, MAX_FORMAT_LENGTH);
         given.max_length = given.max_length > MAX_FORMAT_LENGTH ? -1 : given.max_length;
@@ -170,14 +170,14 @@ std::optional<std::string> grammar_writer::patterned(dspark_text_rules given, ds
     return {};
 }
 
-std::optional<std::string> grammar_writer::bare_text(const dspark_text_rules & given) {
+std::optional<std::string> grammar_writer::bare_text(const text_rules & given) {
     return patterned(given, {});
 }
 
-std::string grammar_writer::text(const dspark_text_rules & given) {
+std::string grammar_writer::text(const text_rules & given) {
     std::vector<std::string> alternatives;
     for (const char quote : quotes()) {
-        const dspark_quoting quoting = { quote, is_python };
+        const string_quoting quoting = { quote, is_python };
         const std::string    mark    = gbnf_literal({ quote });
         const std::string    plain   = repeated(rules.add(character_in(quoting)), given.min_length, given.max_length);
         const auto           exact   = given.has_patterns() ? patterned(given, quoting) : std::nullopt;
@@ -242,7 +242,7 @@ std::string grammar_writer::unlisted_name(const shape & object, const std::strin
     return none_of(listed, barred, rules);
 }
 
-std::string grammar_writer::other_name(const shape & object, const dspark_text_rules & given) {
+std::string grammar_writer::other_name(const shape & object, const text_rules & given) {
     if (object.properties.empty() || !given.is_any()) {
         return text(given);
     }

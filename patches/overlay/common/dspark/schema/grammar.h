@@ -27,7 +27,7 @@ class grammar_writer {
     std::string constant(const json & given);
 
     // Text without quotes. Nothing if the rules cannot be kept and this writer is not strict.
-    std::optional<std::string> bare_text(const dspark_text_rules & given);
+    std::optional<std::string> bare_text(const text_rules & given);
 
     // Members in any order, each followed by `separator` if another comes, with every required one among them.
     std::string any_order(const std::vector<std::string> & required,
@@ -43,8 +43,8 @@ class grammar_writer {
   private:
     std::string quotes() const { return is_python ? "\"'" : "\""; }
 
-    std::optional<std::string> patterned(dspark_text_rules given, dspark_quoting quoting);
-    std::string                text(const dspark_text_rules & given);
+    std::optional<std::string> patterned(text_rules given, string_quoting quoting);
+    std::string                text(const text_rules & given);
     std::string                number(const number_rules & given);
     std::string                array(const shape & given);
     std::string                distinct_items(const shape & given);
@@ -52,7 +52,7 @@ class grammar_writer {
     std::string                in_order(const std::vector<std::string> & required,
                                         const std::vector<std::string> & optional,
                                         const std::string &              more);
-    std::string                other_name(const shape & object, const dspark_text_rules & given);
+    std::string                other_name(const shape & object, const text_rules & given);
     std::string                anything();
     std::string                alternatives_of(const choice & given);
 
@@ -60,8 +60,8 @@ class grammar_writer {
     const bool        is_strict;
     const std::string comma;
     size_t            n_constant_bytes = 0;
-    dspark_patterns   patterns;
-    dspark_budget     number_budget = { 4'000'000, "The schemas have too many numbers with bounds or a `multipleOf`." };
+    pattern_rules     patterns;
+    work_budget       number_budget = { 4'000'000, "The schemas have too many numbers with bounds or a `multipleOf`." };
 
     std::map<const choice *, std::string>              names;
     std::deque<std::pair<std::string, const choice *>> unwritten;

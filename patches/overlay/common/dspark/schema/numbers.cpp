@@ -58,7 +58,7 @@ class size_grammar {
     size_t n_places = MAX_DIGITS;  // of the fraction
     int    modulus  = 1;           // of the number, counted in the last of those places
 
-    size_grammar(rule_list & rules, dspark_budget & budget) : rules(rules), budget(budget) {}
+    size_grammar(rule_list & rules, work_budget & budget) : rules(rules), budget(budget) {}
 
     // Empty if there is no such number.
     std::string rule() { return rule_of({}); }
@@ -128,7 +128,7 @@ class size_grammar {
     }
 
     rule_list &                  rules;
-    dspark_budget &              budget;
+    work_budget &                budget;
     std::map<place, std::string> names;
 };
 
@@ -154,7 +154,7 @@ std::vector<std::string> signed_rules(const number_rules & number,
                                       int                  sign,
                                       bool                 is_python,
                                       rule_list &          rules,
-                                      dspark_budget &      budget) {
+                                      work_budget &        budget) {
     const auto & inner = sign > 0 ? number.lowest : number.highest;  // the bound on the side of zero
     const auto & outer = sign > 0 ? number.highest : number.lowest;
     const auto   size  = [&](const number_rules::bound & given, long double otherwise) {
@@ -218,7 +218,7 @@ bool number_rules::is_empty() const {
     return least > most || (least == most && (lowest.is_exclusive || highest.is_exclusive));
 }
 
-std::string number_rule(const number_rules & number, bool is_python, rule_list & rules, dspark_budget & budget) {
+std::string number_rule(const number_rules & number, bool is_python, rule_list & rules, work_budget & budget) {
     if (number.lowest.value.is_null() && number.highest.value.is_null() && number.step.is_null()) {
         const std::string more  = "[0-9]{0," + std::to_string(MAX_DIGITS - 1) + "}";
         const std::string whole = R"("-"? ("0" | [1-9] )" + more + ")";

@@ -1,7 +1,7 @@
 // The grammar of a number between bounds, and of the multiples of a step.
 #pragma once
 
-#include "dspark-budget.h"
+#include "dspark/bounds/work-budget.h"
 #include "rules.h"
 #include "values.h"
 
@@ -24,6 +24,6 @@ struct number_rules {
 
 // A rule's name. A bound or a step with too many digits is left to the validator. Python writes very small and very
 // large numbers with an exponent, which is allowed where all of those are in range.
-std::string number_rule(const number_rules & number, bool is_python, rule_list & rules, dspark_budget & budget);
+std::string number_rule(const number_rules & number, bool is_python, rule_list & rules, work_budget & budget);
 
 }  // namespace dspark

@@ -1,6 +1,6 @@
 #include "python-literal.h"
 
-#include "../../../src/dspark-grammar.h"
+#include "../src/dspark/grammar/grammar-sampler.h"
 #include "common.h"
 #include "unicode.h"
 
@@ -133,7 +133,7 @@ class literal_reader {
 };
 
 bool is_printable(uint32_t character) {
-    static const auto hidden = dspark_unicode_ranges(0x89);  // separators, controls and the unassigned
+    static const auto hidden = unicode_ranges(0x89);  // separators, controls and the unassigned
 
     const auto after = std::upper_bound(hidden.begin(), hidden.end(), std::pair(character, UINT32_MAX));
     return character == ' ' || after == hidden.begin() || std::prev(after)->second < character;

@@ -71,7 +71,7 @@ unsigned types_of(const conjunction & all) {
                                                                          TYPE_ANY;
 }
 
-bool read_text(const conjunction & all, dspark_text_rules & text) {
+bool read_text(const conjunction & all, text_rules & text) {
     const auto patterns = all.all({ "pattern" });
     for (const keyword * rule : all.all({ "pattern", "format" })) {
         if (patterns.size() == 1 && rule == patterns[0]) {
@@ -314,7 +314,7 @@ class shape_reader {
         return true;
     }
 
-    void add_others(const dspark_text_rules & name, const conjunction & all, shape & made) {
+    void add_others(const text_rules & name, const conjunction & all, shape & made) {
         // What holds for a name that matches a pattern, or none.
         const auto add_entry = [&](const std::string & condition, const schemas & values, bool is_unasked) {
             if (const choice * value = choice_of(values); !value->is_impossible()) {
@@ -359,7 +359,7 @@ class shape_reader {
         return all.narrow(made.least, made.most, "minProperties", "maxProperties");
     }
 
-    dspark_budget               budget;
+    work_budget                 budget;
     validator                   checker;
     std::map<schemas, choice> & choices;
     int                         depth = 0;

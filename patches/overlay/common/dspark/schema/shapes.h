@@ -17,8 +17,8 @@ struct property {
 
 // Members of an object that are not listed.
 struct other_members {
-    dspark_text_rules name;
-    const choice *    value;
+    text_rules     name;
+    const choice * value;
 
     // The schema allows them only by its silence. In an answer, a small model would fill them with what nobody reads.
     bool is_unasked;
@@ -27,8 +27,8 @@ struct other_members {
 struct shape {
     unsigned type;  // TYPE_INTEGER, TYPE_NUMBER, TYPE_STRING, TYPE_ARRAY or TYPE_OBJECT
 
-    number_rules      number = {};
-    dspark_text_rules text   = {};
+    number_rules number = {};
+    text_rules   text   = {};
 
     int least = 0, most = -1;  // items or members; -1 for any number
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "document.h"
-#include "dspark-pattern.h"
+#include "dspark/pattern/pattern.h"
 
 #include <optional>
 
@@ -21,7 +21,7 @@ class validator {
   public:
     using outcome = std::optional<violation>;
 
-    explicit validator(dspark_budget & budget) : budget(budget), patterns(budget) {}
+    explicit validator(work_budget & budget) : budget(budget), patterns(budget) {}
 
     outcome check(const schema & node, const json & value) { return check(node, value, nullptr); }
 
@@ -43,8 +43,8 @@ class validator {
     outcome check_part(const schema & node, const json & part, const std::string & step);
     bool    fits_text(const keyword & rule, const std::string & text);
 
-    dspark_budget &               budget;
-    dspark_pattern_search         patterns;
+    work_budget &                 budget;
+    pattern_search                patterns;
     std::vector<const resource *> scope;  // of each schema that is being checked, outermost first
 };
 

@@ -67,23 +67,23 @@ uint high_product(uint a, uint b) {
 }
 
 #if defined(KERNEL_quantize)
-#include "quantize.inc"
+#include "kernels/quantize.inc"
 #elif defined(KERNEL_matvec)
-#include "matvec.inc"
+#include "kernels/matvec.inc"
 #elif defined(KERNEL_matmul)
-#include "matmul.inc"
+#include "kernels/matmul.inc"
 #elif defined(KERNEL_expand)
-#include "expand.inc"
+#include "kernels/expand.inc"
 #elif defined(KERNEL_rows)
-#include "rows.inc"
+#include "kernels/rows.inc"
 #elif defined(KERNEL_attend)
-#include "attend.inc"
+#include "kernels/attend.inc"
 #elif defined(KERNEL_merge)
-#include "merge.inc"
+#include "kernels/merge.inc"
 #elif defined(KERNEL_candidates)
-#include "candidates.inc"
+#include "kernels/candidates.inc"
 #elif defined(KERNEL_pick)
-#include "pick.inc"
+#include "kernels/pick.inc"
 #endif
 
 void main() {

@@ -88,39 +88,39 @@ struct invocation : bindings {
 #define STORE_FOUR(at, four) (*reinterpret_cast<vec4 *>(tile + (at)) = (four))
 
 template <uint FORMAT> struct quantize_kernel : invocation {
-#include "quantize.inc"
+#include "kernels/quantize.inc"
 };
 
 template <uint FORMAT, uint COUNT> struct matvec_kernel : invocation {
-#include "matvec.inc"
+#include "kernels/matvec.inc"
 };
 
 template <uint FORMAT> struct matmul_kernel : invocation {
-#include "matmul.inc"
+#include "kernels/matmul.inc"
 };
 
 template <uint FORMAT> struct expand_kernel : invocation {
-#include "expand.inc"
+#include "kernels/expand.inc"
 };
 
 template <uint FORMAT> struct rows_kernel : invocation {
-#include "rows.inc"
+#include "kernels/rows.inc"
 };
 
 template <uint FORMAT, uint COUNT> struct attend_kernel : invocation {
-#include "attend.inc"
+#include "kernels/attend.inc"
 };
 
 struct merge_kernel : invocation {
-#include "merge.inc"
+#include "kernels/merge.inc"
 };
 
 struct candidates_kernel : invocation {
-#include "candidates.inc"
+#include "kernels/candidates.inc"
 };
 
 struct pick_kernel : invocation {
-#include "pick.inc"
+#include "kernels/pick.inc"
 };
 
 #undef CONSTANT
