@@ -74,4 +74,5 @@ def test_every_stored_folder_is_listed():
 
 
 def test_every_tool_is_listed():
-    assert not missing_from("docs/architecture.md", [tool.name for tool in (ROOT / "tools").glob("*.py")], "`{}`")
+    tools = [tool.relative_to(ROOT / "tools").as_posix() for tool in (ROOT / "tools").rglob("*.py")]
+    assert not missing_from("docs/architecture.md", tools, "`{}`")

@@ -1,4 +1,4 @@
-"""The built chat app in Chromium, on scripted models. Not named test_*, as only tools/browser_check.py runs it."""
+"""The built chat app in Chromium, on scripted models. Not named test_*, as only tools/check/browser_check.py runs it."""
 
 import functools
 import io

@@ -1,4 +1,4 @@
-"""dspark launch, with stand-ins for the agents. tools/agent_check.py runs the real ones."""
+"""dspark launch, with stand-ins for the agents. tools/check/agent_check.py runs the real ones."""
 
 import json
 import os

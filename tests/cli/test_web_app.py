@@ -1,4 +1,4 @@
-"""The page at /, and --ui with a stand-in for Node.js. tools/browser_check.py runs the real app."""
+"""The page at /, and --ui with a stand-in for Node.js. tools/check/browser_check.py runs the real app."""
 
 import os
 import shutil

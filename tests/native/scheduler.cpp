@@ -1,4 +1,4 @@
-// The scheduler and lookup on a simulated clock, behind a C interface. See tests/simulation.py.
+// The scheduler and lookup on a simulated clock, behind a C interface. See tests/support/simulation.py.
 #include "dspark/schedule/scheduler.h"
 
 #include "dspark/draft/lookup.h"

@@ -13,7 +13,7 @@ from scripted import minicpm5_2b_template, write_scripted
 from terminal import CTRL_C, CTRL_D, Terminal
 
 MODEL = ROOT / "tests/formats/target-v1.gguf"
-SERVER = [sys.executable, "-P", str(ROOT / "tests/mcp_server.py")]
+SERVER = [sys.executable, "-P", str(ROOT / "tests/support/mcp_server.py")]
 OSLO = {"call": ["get_time", {"city": "Oslo"}]}
 
 

@@ -51,7 +51,7 @@ def test_a_server_that_does_not_start_says_why(code, timeout, message):
 
 
 def test_a_name_allows_one_tool_of_one_server():
-    server = ServerConfig(sys.executable, ("-P", str(ROOT / "tests/mcp_server.py")), disabled_tools=("crash",))
+    server = ServerConfig(sys.executable, ("-P", str(ROOT / "tests/support/mcp_server.py")), disabled_tools=("crash",))
     with closing(Toolbox({"a": server, "b": server}, [], needs_all=True)) as toolbox:
         for name, message in [("repeat", "several servers.\nChoose from: a.repeat, b.repeat"), ("a.crash", "no tool")]:
             toolbox.allowed = [name]
