@@ -2,19 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Annotated, Any
+from enum import Enum
+from inspect import Parameter
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.config import COMMAND_SETTINGS, default_model, load_settings, model_of, read_tables
-from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.lockfile import load_lockfile
-from dspark.runtime.server.command import KvType
+from dspark.runtime.settings.file import read_tables
+from dspark.runtime.settings.layers import default_model, load_settings, model_of
+from dspark.runtime.settings.run import RunSettings, run_settings
+from dspark.runtime.settings.table import DEFAULTS, RUN_SETTINGS, SETTINGS, flag_name, parse_settings
 
 ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
 NEED_ONLY_FILES = ("fetch", "convert", "quantize")
@@ -23,7 +27,7 @@ ENGINE_ARGUMENTS = "dspark.engine_arguments"
 
 
 class Command(TyperCommand):
-    """Fills in what was not typed from the variables and the settings file."""
+    """Fills in a model that was not typed from the variables and the settings file."""
 
     def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
         rest = super().parse_args(ctx, args)
@@ -38,16 +42,10 @@ class Command(TyperCommand):
         if unset.keys() & {"model", "models"}:
             fill("model", model := default_model())
             fill("models", [model])
-        command = ALIASES.get(self.name or "", self.name or "")
-        if command in NEED_ONLY_FILES:
+        if ALIASES.get(self.name or "", self.name) in NEED_ONLY_FILES:
             fill("base", load_settings(ctx.params.get("target") or ctx.params.get("model"), ["base"]).get("base"))
             named = [name for name in ("model", "base", "target") if ctx.params.get(name)]
             ctx.params |= {name: model_of(ctx.params[name]) for name in named}
-        if names := COMMAND_SETTINGS.get(command):
-            for name, value in load_settings(
-                ctx.params.get("model") or next(iter(ctx.params.get("models") or ()), None), names
-            ).items():
-                fill(name, value)
         return rest
 
 
@@ -80,65 +78,61 @@ def model_names(incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete)]
 
 
-ModelArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL",
-        help="A pinned name such as demo, a preset, a Hub repository, a folder, a GGUF file, or ollama:NAME.",
-        autocompletion=model_names,
-    ),
-]
-BackendOption = Annotated[Backend, typer.Option(help="Where to compute; auto takes a GPU only if it beats the CPU.")]
-BaseOption = Annotated[
-    str | None, typer.Option(metavar="MODEL", help="The base of a LoRA adapter, in place of the one that it names.")
-]
-RUN_OPTIONS = {
-    "base": BaseOption,
-    "draft": Annotated[
-        str | None, typer.Option(metavar="MODEL", help="A DSpark draft, or a small model of the same family.")
-    ],
-    "no_draft": Annotated[bool, typer.Option("--no-draft", help="Decode with neither a draft nor n-gram lookup.")],
-    "draft_length": Annotated[
-        str, typer.Option(metavar="auto|N", help="Drafted tokens per round, 0 to 7; auto follows measured speed.")
-    ],
-    "ctx": Annotated[
-        str, typer.Option(metavar="auto|N", help="Context size in tokens; auto takes up to 32768, as memory allows.")
-    ],
-    "kv_type": Annotated[
-        KvType,
-        typer.Option(
-            case_sensitive=False, help="The context's cache; auto takes q8_0 only if f16 would not fit in memory."
-        ),
-    ],
-    "threads": Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, max=512, help="CPU threads. Default: the physical performance cores."),
-    ],
-    "backend": BackendOption,
-}
+def _annotation(name: str, help: str | None = None) -> Any:
+    """A setting as typer declares an option."""
+    setting, flags, limits = SETTINGS[name], [], dict[str, Any]()
+    if setting.kind is bool:
+        kind: Any = bool
+        flags = [f"--{flag_name(name)}"] * name.startswith("no_")  # or typer would add its opposite
+    elif isinstance(setting.default, Enum):
+        kind, limits = type(setting.default), {"case_sensitive": False}
+    elif setting.kind in (int, float) and not setting.choices:
+        kind = setting.kind | None
+        limits = {end: value for end, value in (("min", setting.low), ("max", setting.high)) if math.isfinite(value)}
+    else:
+        kind = (list[str] if setting.kind is list else str) | None
+    return Annotated[kind, typer.Option(*flags, metavar=setting.metavar, help=help or setting.help, **limits)]
+
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=SETTINGS["model"].help, autocompletion=model_names)]
+if TYPE_CHECKING:
+    BackendOption = Backend
+    BaseOption = str | None
+else:
+    BackendOption, BaseOption = _annotation("backend"), _annotation("base")
 SettingsFor = Callable[[str], RunSettings]
 """The settings that the named model runs with."""
+Action = Callable[..., None]
 
 
-def with_run_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command RUN_OPTIONS in place of its parameter `settings_for`."""
+def with_settings(*names: str, **helps: str) -> Callable[[Action], Action]:
+    """Gives a command an option for each run setting and each of `names`. `helps` rewords some for this command.
 
-    own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings_for"]
-    takes_context = any(parameter.name == "context" for parameter in own)
-    if not takes_context:
-        own.insert(0, inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context))
+    The command gets `settings_for`. If it has a parameter `given`, that gets those of `names` that were typed.
+    """
 
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        context = values["context"] if takes_context else values.pop("context")
-        given = {name: values.pop(name) for name in RUN_OPTIONS}
-        typed = {name: value for name, value in given.items() if is_typed(context, name)}
-        command(settings_for=functools.partial(run_settings, **typed), **values)
+    def decorate(command: Action) -> Action:
+        wanted = inspect.signature(command).parameters
 
-    shared = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=getattr(RunSettings, name), annotation=option)
-        for name, option in RUN_OPTIONS.items()
-    ]
-    run.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *shared)}
-    return run
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            def typed(among: Iterable[str]) -> dict[str, Any]:
+                return {name: values[name] for name in among if is_typed(values["context"], name)}
+
+            made = {"settings_for": functools.partial(run_settings, **typed(RUN_SETTINGS))}
+            known = values | made | {"given": parse_settings(typed(names))}
+            command(**{name: known[name] for name in wanted})
+
+        parameters = [Parameter("context", Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]
+        parameters += [each for name, each in wanted.items() if name not in ("context", "settings_for", "given")]
+        parameters += [
+            Parameter(
+                name, Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=_annotation(name, helps.get(name))
+            )
+            for name in (*names, *RUN_SETTINGS)
+        ]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

@@ -7,25 +7,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError, did_you_mean
-from dspark.runtime.launch.config import (
-    COMMAND_SETTINGS,
-    RUN_SETTINGS,
-    SETTINGS,
-    default_model,
-    load_settings,
-    model_of,
-)
 from dspark.runtime.launch.serving import prepare_serving
-from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.launch.start import start
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.server.bindings import import_bindings, open_llama
 from dspark.runtime.server.process import LOOPBACK, Server
+from dspark.runtime.settings.layers import default_model, model_of, settings_or_defaults
+from dspark.runtime.settings.run import run_settings
+from dspark.runtime.settings.table import RUN_SETTINGS, SERVE_SETTINGS
 
 if TYPE_CHECKING:
     from llama_cpp import Llama  # type: ignore[import-not-found, unused-ignore]
@@ -35,24 +29,6 @@ __all__ = ["DsparkError", "Server", "load_llama", "serve"]
 Model = str | os.PathLike[str]
 
 
-class ServeOptions(TypedDict, total=False):
-    """The options of `dspark serve`. None leaves one unset."""
-
-    draft: Model | None
-    no_draft: bool
-    draft_length: int | str
-    ctx: int | str
-    kv_type: str
-    threads: int | None
-    backend: str
-    host: str
-    port: int
-    api_key_file: str | os.PathLike[str] | None
-    allow_origin: Sequence[str]
-    parallel: int
-    idle: int
-
-
 def _name(model: Model) -> str:
     """Path("./demo") has lost its dot, and must still mean the folder."""
     return model if isinstance(model, str) else os.path.abspath(os.path.expanduser(model))
@@ -60,7 +36,7 @@ def _name(model: Model) -> str:
 
 @contextmanager
 def serve(
-    *models: Model, engine_arguments: Sequence[str] = (), ui: bool | None = None, **options: Unpack[ServeOptions]
+    *models: Model, engine_arguments: Sequence[str] = (), ui: bool | None = None, **options: Any
 ) -> Iterator[Server]:
     """Runs a server with the models and their drafts until the block ends. Its `url` suits any OpenAI client.
 
@@ -68,20 +44,17 @@ def serve(
     from the variables and the settings file. Whatever is missing is fetched, converted and built first, with progress
     on standard error. Raises `DsparkError`.
     """
-    known = [*RUN_SETTINGS, *COMMAND_SETTINGS["serve"]]
+    known = RUN_SETTINGS | SERVE_SETTINGS
     if unknown := [name for name in options if name not in known]:
         raise DsparkError(
             f"serve has no option {unknown[0]}.", f"{did_you_mean(unknown[0], known)}It has: {', '.join(known)}."
         )
-    if draft := options.get("draft"):
-        options["draft"] = _name(draft)
-    given = {name: SETTINGS[name].parse(value, name) for name, value in options.items() if value is not None}
+    given = {name: known[name].parse(value, name) for name, value in options.items() if value is not None}
+    given |= {name: _name(options[name]) for name in given if known[name].names_model}
 
     names = list(dict.fromkeys(map(_name, models))) or [default_model()]
     runs = [run_settings(name, **{key: given[key] for key in RUN_SETTINGS if key in given}) for name in names]
-    own = {name: setting.default for name, setting in COMMAND_SETTINGS["serve"].items()}
-    own |= load_settings(names[0], own, **{"host": LOOPBACK, "port": 0} | given)
-    own["api_key_file"] = own["api_key_file"] and Path(own["api_key_file"])
+    own = settings_or_defaults(names[0], SERVE_SETTINGS, **{"host": LOOPBACK, "port": 0} | given)
 
     launches, address = prepare_serving(runs, REPORTER, extra=list(map(str, engine_arguments)), ui=ui, **own)
     with (

@@ -46,3 +46,10 @@ def parse_json(text: str) -> Any:
         return json.loads(text, parse_constant=refuse)
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
+
+
+def response_format(schema: dict[str, Any] | None) -> dict[str, Any]:
+    """A request's field for an answer that keeps to the schema, or else is any JSON object."""
+    if schema is None:
+        return {"type": "json_object"}
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema, "strict": True}}

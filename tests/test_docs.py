@@ -8,8 +8,8 @@ from harness import ROOT
 
 from dspark.cli.chat.slash_commands import COMMANDS as SLASH_COMMANDS
 from dspark.cli.main import _app
-from dspark.runtime.launch.config import SETTINGS
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.settings.table import SETTINGS
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("patches/**/README.md")), *sorted(ROOT.glob("docs/*.md"))]
 PYTHON = "".join(

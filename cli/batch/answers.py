@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.schemas import parse_json
+from dspark.runtime.schemas import parse_json, response_format
 from dspark.runtime.server.client import Client, ContextFull, Disconnected, Summary, Text
 
 ANSWER, ERROR = "answer", "error"
@@ -73,8 +73,7 @@ class Question:
             "store_prompt": False,
         }
         if self.schema is not None:
-            schema = {"name": ANSWER, "schema": self.schema, "strict": True}
-            request["response_format"] = {"type": "json_schema", "json_schema": schema}
+            request["response_format"] = response_format(self.schema)
         return request
 
     def _answer(self, text: str, summary: Summary) -> Answer:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,19 +20,24 @@ from dspark.cli.batch.running import ROWS_TOGETHER, Job, Writer, settings_for_ro
 from dspark.cli.batch.template import Template
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import SAMPLING, SETTINGS, load_settings
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import reuse_or_start
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.schemas import load_schema
+from dspark.runtime.settings.layers import load_settings
+from dspark.runtime.settings.run import RunSettings
+from dspark.runtime.settings.table import REPLY_SETTINGS, SAMPLING
 
-QUESTION_SETTINGS = ("system", "schema", "think", "max_tokens", *SAMPLING)
+QUESTION_SETTINGS = REPLY_SETTINGS | SAMPLING
 
 
-@options.with_run_options
+@options.with_settings(
+    *QUESTION_SETTINGS,
+    schema="A JSON Schema for each answer. Its fields become columns.",
+    think="Let the model reason first. Only the answer is kept.",
+)
 def batch(
-    context: typer.Context,
     settings_for: options.SettingsFor,
+    given: dict[str, Any],
     source: Annotated[
         str, typer.Argument(metavar="INPUT", help="A CSV or JSONL file, a folder, or a wildcard in quotes.")
     ],
@@ -46,16 +51,6 @@ def batch(
     model: Annotated[
         str, typer.Option("--model", "-m", metavar="MODEL", help="As for chat.", autocompletion=options.model_names)
     ] = DEFAULT_MODEL,
-    schema: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A JSON Schema for each answer. Its fields become columns.")
-    ] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    think: Annotated[bool, typer.Option(help="Let the model reason first. Only the answer is kept.")] = False,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, max=2**30, help="The limit per row.")] = None,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", min=0, help="0 always takes the likeliest token.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**32 - 2, help="Makes answers repeat.")] = None,
     parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Rows decoded together.")] = ROWS_TOGETHER,
 ) -> None:
     """Run one prompt over each row of a file, or each file of a folder. After a stop, the same command goes on.
@@ -66,7 +61,7 @@ def batch(
     """
     settings, output = settings_for(model), Path(os.path.expanduser(output))
     check_output(output)
-    job = Job(open_input(source, output), Template(prompt), _question(context, model))
+    job = Job(open_input(source, output), Template(prompt), _question(model, given))
     identity = _identity(job, settings)
 
     with open_journal(output) as journal:
@@ -88,13 +83,8 @@ def batch(
     _report(writer, output, journal.total - kept, seconds)
 
 
-def _question(context: typer.Context, model: str) -> Question:
-    typed = {
-        name: SETTINGS[name].parse(context.params[name], f"--{name.replace('_', '-')}")
-        for name in QUESTION_SETTINGS
-        if options.is_typed(context, name)
-    }
-    chosen = load_settings(model, QUESTION_SETTINGS, **typed)
+def _question(model: str, given: dict[str, Any]) -> Question:
+    chosen = load_settings(model, QUESTION_SETTINGS, **given)
     schema = load_schema(Path(path)) if (path := chosen.pop("schema", None)) else None
     return Question(chosen.pop("system", None), schema, chosen.pop("think", False), chosen)
 

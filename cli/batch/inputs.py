@@ -1,28 +1,21 @@
 """The rows of a CSV file, a JSONL file or a folder, one at a time."""
 
-import csv
-import io
-import itertools
-import json
 import os
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
+from dspark.cli.documents.csv_reader import CsvReader
 from dspark.cli.documents.finding import find_files
 from dspark.cli.documents.reading import read_document
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.schemas import parse_json
+from dspark.runtime.text import open_text
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSONL_SUFFIXES = (".jsonl", ".ndjson")
-SEPARATORS = ",;\t|"
-NO_SEPARATOR = "\x1f"
-"""For a file of one column, whose commas a spreadsheet leaves unquoted if its own separator is the semicolon."""
 FILE, TEXT = "file", "text"
 
 
@@ -54,24 +47,13 @@ class Input(ABC):
     def template_cells(self, row: Row) -> dict[str, Any]:
         return row.cells
 
-    @contextmanager
-    def _opened(self) -> Iterator[TextIO]:
-        with self.path.open("rb") as file:
-            encoding = json.detect_encoding(file.peek(4)[:4])
-            self.has_mark = encoding != "utf-8"
-            try:
-                yield io.TextIOWrapper(file, encoding)
-            except UnicodeError as error:
-                raise DsparkError(
-                    f"{self.name} is not text in UTF-8 or UTF-16.", 'Save it as UTF-8; in Excel, as "CSV UTF-8".'
-                ) from error
-
 
 class CsvInput(Input):
     def rows(self) -> Iterator[Row]:
-        csv.field_size_limit(2**31 - 1)
-        with self._opened() as file:
-            for line, cells in self._records(file):
+        with open_text(self.path) as file:
+            reader = CsvReader(self.path, file)
+            self.separator, self.has_mark = reader.separator, file.encoding != "utf-8"
+            for line, cells in reader.rows():
                 if not self.columns:
                     self.columns = self._header(cells)
                     continue
@@ -82,33 +64,6 @@ class CsvInput(Input):
                 )
                 padded = dict(zip(self.columns, cells + [""] * width, strict=False))
                 yield Row(padded, fault if len(cells) > width else None)
-
-    def _records(self, file: TextIO) -> Iterator[tuple[int, list[str]]]:
-        """Each with the number of its first line. Empty rows, and empty cells on the right, are left out."""
-        skipped, first = next(((at, line) for at, line in enumerate(file) if line.strip(SEPARATORS + ' "\n')), (0, ""))
-        if named := re.fullmatch(r"sep=(.)\n", first):  # Excel's way to name the separator
-            separator, skipped, lines = named[1], skipped + 1, iter(file)
-        else:
-            unquoted = re.sub(r'"[^"]*"', "", first)
-            choices = "\t" if self.path.suffix.lower() == ".tsv" and "\t" in unquoted else SEPARATORS
-            separator, lines = max(NO_SEPARATOR + choices, key=unquoted.count), itertools.chain([first], file)
-        self.separator = "," if separator == NO_SEPARATOR else separator
-
-        # Spaces after a separator are part of the cell, unless the header has them too.
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in first, strict=True)
-        line = skipped + 1
-        try:
-            for cells in reader:
-                while cells and not cells[-1].strip():
-                    cells.pop()
-                if cells:
-                    yield line, cells
-                line = skipped + reader.line_num + 1
-        except csv.Error as error:
-            raise DsparkError(
-                f"{self.name}, line {line}: the quotes of a cell do not match ({error}).",
-                'Put the whole cell in double quotes, and write each quote inside it as "".',
-            ) from error
 
     def _header(self, cells: list[str]) -> list[str]:
         names = [cell.strip() for cell in cells]
@@ -124,7 +79,7 @@ class JsonlInput(Input):
     def rows(self) -> Iterator[Row]:
         columns: dict[str, None] = {}
         first_fault = None
-        with self._opened() as file:
+        with open_text(self.path) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     row = self._row(number, line)

@@ -12,8 +12,8 @@ from dspark.cli.batch.journal import Journal
 from dspark.cli.batch.outputs import JsonlOutput
 from dspark.cli.batch.template import Template
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.server.client import Client
+from dspark.runtime.settings.run import RunSettings
 
 TILE_TOKENS = 8
 """The kernels multiply each weight with this many tokens at once. From there on, arithmetic binds a step."""

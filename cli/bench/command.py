@@ -19,7 +19,6 @@ from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import with_base_for_adapters
 from dspark.runtime.launch.start import settle_backend
 from dspark.runtime.measure.backends import on_each_backend, remember_order
 from dspark.runtime.measure.baseline_files import prepare_stock
@@ -31,13 +30,14 @@ from dspark.runtime.measure.timing import FEWEST_TOKENS
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
+from dspark.runtime.settings.run import with_base_for_adapters
 
 JSON_VERSION = 1
 SMALLEST_CONTEXT = 256
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file", "--model", "-m", "--model-draft", "-md")
 
 
-@options.with_run_options
+@options.with_settings()
 def bench(
     settings_for: options.SettingsFor,
     context: typer.Context,

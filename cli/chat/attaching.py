@@ -12,9 +12,9 @@ from dspark.cli.documents.reading import read_document
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.launch.config import is_preset
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.server.client import Client
+from dspark.runtime.settings.layers import is_preset
 
 REPLY_ROOM_TOKENS = 256
 """Files must leave this much of the context, or a quarter of a small one, for the question and its answer."""

@@ -3,34 +3,24 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Self
 
 from dspark.cli.chat.conversation import Conversation
 from dspark.cli.options import SettingsFor
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import SETTINGS, is_preset, load_settings, model_of, own_settings, read_tables
-from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.schemas import load_schema, response_format
+from dspark.runtime.settings.file import read_tables
+from dspark.runtime.settings.layers import is_preset, load_settings, model_of, own_settings
+from dspark.runtime.settings.run import RunSettings, run_settings
+from dspark.runtime.settings.table import SAMPLING, parse_settings
 
-REQUEST_OPTIONS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repeat_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "max_tokens",
-)
+REQUEST_OPTIONS = (*SAMPLING, "max_tokens")
 """Each goes into the request under this name. One that the user has not set is left to the server."""
 SETTABLE = (*REQUEST_OPTIONS, "ctx")
 DRAFT_OPTIONS = ("draft", "no_draft")
-
-
-def flag_name(name: str) -> str:
-    return name.replace("_", "-")
 
 
 def portable_name(model: str) -> str:
@@ -46,8 +36,7 @@ def preset_values(model: str) -> dict[str, Any]:
 
 
 def _parsed(values: dict[str, Any], names: Iterable[str], label: str) -> dict[str, Any]:
-    """`label` is how an error names an option, with {} for its name."""
-    return {name: SETTINGS[name].parse(values[name], label.format(flag_name(name))) for name in names if name in values}
+    return parse_settings({name: values[name] for name in names if name in values}, label)
 
 
 def _chosen_format(typed: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -105,9 +94,7 @@ class ChatOptions:
         wants_json, schema = self.chosen.get("json"), load_settings(self.model, ["schema"], **self.chosen).get("schema")
         if wants_json is False or not (wants_json or schema):
             return None
-        from dspark.cli.chat.structured import response_format
-
-        return response_format(schema)
+        return response_format(None if schema is None else load_schema(Path(schema)))
 
     def run_settings(self) -> RunSettings:
         """The chat's own choices take the place of their flags, which may since have been taken back."""

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,18 +19,23 @@ from dspark.cli.chat.reply_view import echo_off
 from dspark.cli.chat.session import Session
 from dspark.runtime.console import is_screen
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import default_model, load_settings, mcp_server_tables
 from dspark.runtime.models.local import refuse_question
 from dspark.runtime.models.resolve import DEFAULT_MODEL
+from dspark.runtime.settings.file import mcp_server_tables
+from dspark.runtime.settings.layers import default_model, load_settings
+from dspark.runtime.settings.table import CHAT_SETTINGS, REPLY_SETTINGS, SAMPLING
 
 if TYPE_CHECKING:
     from dspark.cli.mcp_tools.toolbox import Toolbox
 
 
-@options.with_run_options
+@options.with_settings(
+    *CHAT_SETTINGS, *REPLY_SETTINGS, *SAMPLING, think="Let the model reason first, on standard error."
+)
 def chat(
     context: typer.Context,
     settings_for: options.SettingsFor,
+    given: dict[str, Any],
     model: options.ModelArgument = DEFAULT_MODEL,
     words: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The same as -p TEXT.")] = None,
     prompt: Annotated[
@@ -45,9 +50,6 @@ def chat(
             "--file", "-f", metavar="PATH", help="Add a document, a folder or a wildcard's files. Repeatable."
         ),
     ] = None,
-    schema: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Answer in JSON that keeps to this JSON Schema.")
-    ] = None,
     json: Annotated[bool, typer.Option(help="Answer with a JSON object.")] = False,
     mcp: Annotated[
         list[str] | None, typer.Option(metavar="FILE", help="Use the MCP servers of this JSON file too. Repeatable.")
@@ -59,35 +61,6 @@ def chat(
     resume: Annotated[bool, typer.Option("--continue", "-c", help="Go on with the last chat.")] = False,
     load: Annotated[str | None, typer.Option(metavar="NAME", help="Go on with a saved chat.")] = None,
     save: Annotated[str | None, typer.Option(metavar="NAME", help="Save the chat under this name as it goes.")] = None,
-    no_history: Annotated[
-        bool, typer.Option("--no-history", help="Write nothing of this chat to disk, except what you save by name.")
-    ] = False,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system prompt.")] = None,
-    think: Annotated[bool, typer.Option(help="Let the model reason first, on standard error.")] = False,
-    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, max=2**30, help="The limit per reply.")] = None,
-    temperature: Annotated[
-        float | None, typer.Option(metavar="T", min=0, help="0 always takes the likeliest token.")
-    ] = None,
-    top_p: Annotated[
-        float | None, typer.Option(metavar="P", min=0, max=1, help="Keep the likeliest tokens that add up to P.")
-    ] = None,
-    top_k: Annotated[
-        int | None, typer.Option(metavar="K", min=0, max=2**30, help="Keep the K likeliest tokens; 0 keeps all.")
-    ] = None,
-    min_p: Annotated[
-        float | None,
-        typer.Option(metavar="P", min=0, max=1, help="Keep tokens at least P times as likely as the best."),
-    ] = None,
-    repeat_penalty: Annotated[
-        float | None, typer.Option(metavar="R", min=0.01, help="Above 1, makes recent tokens less likely.")
-    ] = None,
-    presence_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="Subtracted from the logit of each recent token.")
-    ] = None,
-    frequency_penalty: Annotated[
-        float | None, typer.Option(metavar="X", help="The same, once for each time that it occurred.")
-    ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", min=0, max=2**32 - 2, help="Makes replies repeat.")] = None,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, /help lists the commands, and Ctrl-D leaves.
 
@@ -102,24 +75,25 @@ def chat(
     if files:
         from dspark.cli.chat.attaching import read_attachments, split_words
 
-        given = [model, *(words or ())] if typed.pop("model", None) is not None else []
-        others, matches = split_words(given, files, has_prompt=prompt is not None)
+        positional = [model, *(words or ())] if typed.pop("model", None) is not None else []
+        others, matches = split_words(positional, files, has_prompt=prompt is not None)
         model, *words = others or [default_model()]
         typed |= {"model": model} if others else {}
     prompt = _one_prompt(prompt, words or [])
     loaded_name, conversation = _load(resume, load) if resume or load is not None else (None, Conversation())
     chat_options = ChatOptions.from_flags(settings_for, model, typed, conversation)
     # A resumed chat may have another model than the default, and so other settings.
-    names = ("system", "think", "no_history")
-    settings = load_settings(chat_options.model, names) | {name: typed[name] for name in names if name in typed}
-    no_history = settings.pop("no_history", False)
+    settings = load_settings(chat_options.model, CHAT_SETTINGS | REPLY_SETTINGS | SAMPLING, **given)
+    no_history = settings.get("no_history", False)
+    settings = {name: settings[name] for name in ("system", "think") if name in settings}
     if loaded_name:
         chosen = typed.keys() | (preset_values(model) if "model" in typed else {})
         settings = {name: value for name, value in settings.items() if name in chosen}
     conversation = replace(conversation, **settings)
 
-    refuse_question(chat_options.run_settings().model)
-    context_size = chat_options.run_settings().ctx_bound
+    run = chat_options.run_settings()
+    refuse_question(run.model)
+    context_size = run.ctx_bound
     attachments = read_attachments([*files, *matches], context_size, are_matches=bool(matches)) if files else []
     question = _only_question(prompt, context_size)
     is_saved = question is None or resume or save is not None

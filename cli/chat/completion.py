@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
-from dspark.cli.chat.chat_options import SETTABLE, flag_name
+from dspark.cli.chat.chat_options import SETTABLE
 from dspark.cli.chat.saved_chats import chat_names
-from dspark.runtime.launch.config import read_tables
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.settings.file import read_tables
+from dspark.runtime.settings.table import flag_name
 
 
 class CommandCompleter(Completer):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dspark.cli.chat.attaching import read_attachments
 from dspark.cli.chat.attachments import join_message, split_message
 from dspark.cli.chat.autosave import AUTOMATIC_NAME, Autosave
-from dspark.cli.chat.chat_options import SETTABLE, flag_name, preset_values
+from dspark.cli.chat.chat_options import SETTABLE, preset_values
 from dspark.cli.chat.conversation import Conversation, Dropped, Message
 from dspark.cli.chat.editor import CONTINUATION, PROMPT, PlainEditor, unquoted
 from dspark.cli.chat.interrupts import Interrupts
@@ -19,6 +19,7 @@ from dspark.cli.chat.session import Session
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.settings.table import flag_name
 
 COMMANDS = {
     "/file": ("[PATH...|off]", "add files or folders to your next message"),

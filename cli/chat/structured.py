@@ -1,20 +1,9 @@
 """Answers that are JSON. Standard output gets a whole one, or nothing."""
 
 import re
-from pathlib import Path
-from typing import Any
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.schemas import load_schema, parse_json
-
-
-def response_format(schema: str | None) -> dict[str, Any]:
-    if schema is None:
-        return {"type": "json_object"}
-    return {
-        "type": "json_schema",
-        "json_schema": {"name": "answer", "schema": load_schema(Path(schema)), "strict": True},
-    }
+from dspark.runtime.schemas import parse_json
 
 
 def print_json(answer: str) -> None:

@@ -9,8 +9,10 @@ from dspark.cli.options import model_names, pinned_names
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import did_you_mean
-from dspark.runtime.launch.config import SETTINGS, Chosen, chosen_settings, config_path, default_model, read_tables
 from dspark.runtime.models.resolve import LM_STUDIO, OLLAMA
+from dspark.runtime.settings.file import Chosen, config_path, read_tables
+from dspark.runtime.settings.layers import chosen_settings, default_model
+from dspark.runtime.settings.table import SETTINGS, flag_name
 
 
 def config(
@@ -33,7 +35,7 @@ def config(
     rows = [["SETTING", "VALUE", "ORIGIN"]]
     for key, setting in SETTINGS.items():
         value, origin = chosen.get(key, (setting.default, "default"))
-        rows.append([key.replace("_", "-"), "-" if value is None else json.dumps(value, ensure_ascii=False), origin])
+        rows.append([flag_name(key), "-" if value is None else json.dumps(value, ensure_ascii=False), origin])
     print(printable(table(rows)), flush=True)
 
     if tables.presets:

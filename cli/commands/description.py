@@ -8,8 +8,7 @@ from typing import Literal
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.prepare import context_for, draft_for, offered_draft
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.launch.prepare import draft_for, offered_draft, sized_launch
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import DRAFT_ARCHITECTURE, check_files_match
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
@@ -20,8 +19,9 @@ from dspark.runtime.modelfile.parts import model_bytes
 from dspark.runtime.models.catalog import offer
 from dspark.runtime.models.resolve import HubSource, Model, Source, find_model
 from dspark.runtime.models.store import is_stored, stored_draft, stored_gguf
-from dspark.runtime.server.command import KvType, Launch
-from dspark.runtime.server.memory import fit_in_memory, memory_budget, memory_needed
+from dspark.runtime.server.command import KvType
+from dspark.runtime.server.memory import crowding_warning, fit_in_memory, memory_budget, memory_needed
+from dspark.runtime.settings.run import RunSettings
 
 TEMPLATE_FEATURES = {"tools": r"\btools\b", "thinking": r"thinking|think>|reasoning_content"}
 """What a template's text holds if it has the feature. Asking the engine would mean compiling it and loading the model."""
@@ -132,20 +132,12 @@ def _add_file(found: Description, model: Model, draft: Source | None, settings: 
 
 def _plan_memory(name: str, file: Path, draft: Path | None, settings: RunSettings) -> tuple[int, Memory]:
     """The context that fits, and what it takes."""
-    context, is_auto = context_for(settings, name, file, REPORTER)
-    launch = Launch(
-        name,
-        file,
-        draft,
-        context=context,
-        engine=Path(),  # nothing is started
-        auto_context=context if is_auto else None,
-        kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
-        may_quantize_kv=settings.kv_type == KvType.auto,
-    )
+    launch = sized_launch(settings, name, file, draft, REPORTER)
     available, problem = memory_budget(), None
     try:
         launch = fit_in_memory(launch)
+        if warning := crowding_warning(launch):
+            REPORTER.note(warning)
     except DsparkError as error:
         problem = f"{error.cause} {error.remedy}"
     at_start = memory_needed(replace(launch, context=0))

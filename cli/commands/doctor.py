@@ -17,12 +17,12 @@ from dspark.runtime.files import free_space, human_size
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, has_module
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.gpus import INSTALL_DRIVER, find_devices
-from dspark.runtime.launch.config import default_model
-from dspark.runtime.launch.ranking import all_rankings
 from dspark.runtime.launch.readiness import first_run_steps
-from dspark.runtime.launch.settings import run_settings
-from dspark.runtime.launch.verdicts import all_verdicts, forget_all
+from dspark.runtime.placement.ranking import all_rankings
+from dspark.runtime.placement.verdicts import all_verdicts, forget_all
 from dspark.runtime.server.memory import memory_budget
+from dspark.runtime.settings.layers import default_model
+from dspark.runtime.settings.run import run_settings
 
 Rows = Iterator[list[str]]
 

@@ -13,7 +13,6 @@ from dspark.cli import options
 from dspark.cli.tables import figure, table
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.settings import with_base_for_adapters
 from dspark.runtime.measure.scores import (
     Report,
     compare_on_text,
@@ -21,12 +20,13 @@ from dspark.runtime.measure.scores import (
 )
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.server.command import DEFAULT_CONTEXT
+from dspark.runtime.settings.run import with_base_for_adapters
 
 JSON_VERSION = 1
 MAX_TOKENS, MAX_TOKENS_THINKING = 256, 4096
 
 
-@options.with_run_options
+@options.with_settings()
 def evaluate(
     settings_for: options.SettingsFor,
     model: Annotated[

@@ -1,13 +1,9 @@
 """The launch command: it finds or starts a server, and runs the user's agent against it."""
 
-import os
 import shlex
 import shutil
-import signal
-import subprocess
 import tempfile
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -15,22 +11,23 @@ from typing import Annotated
 import typer
 
 from dspark.cli import options
+from dspark.runtime.agents.running import run_agent
+from dspark.runtime.agents.setups import AGENTS, Agent, Endpoint, Setup
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError, did_you_mean
-from dspark.runtime.launch.agents import AGENTS, Agent, Endpoint, Setup
-from dspark.runtime.launch.backend import place
-from dspark.runtime.launch.config import SETTINGS, load_settings
-from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.sharing import find_server
 from dspark.runtime.launch.start import reuse_or_start
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
+from dspark.runtime.placement.backend import place
 from dspark.runtime.server.access import api_key
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import alias_of
-from dspark.runtime.server.process import LOOPBACK, STOP_SECONDS, ServerProcess
+from dspark.runtime.server.process import LOOPBACK, ServerProcess
 from dspark.runtime.server.registry import running_servers
+from dspark.runtime.settings.layers import settings_or_defaults
+from dspark.runtime.settings.request_defaults import request_defaults
+from dspark.runtime.settings.run import RunSettings
 
 NO_KEY = "none"
 """Most agents refuse to start without a key, and an open server ignores it."""
@@ -40,7 +37,7 @@ AGENT_CONTEXT = 65536
 """What --ctx auto aims for. In half of it, Claude Code summarizes the conversation after reading one small file."""
 
 
-@options.with_run_options
+@options.with_settings()
 def launch(
     context: typer.Context,
     settings_for: options.SettingsFor,
@@ -77,10 +74,7 @@ def launch(
         endpoint = Endpoint(server.client.url, server.api_key or NO_KEY, running.alias, running.context)
         REPORTER.note(f"{chosen.title} uses {running.name} at {server.url}, with {running.context} tokens of context.")
         _check_model(chosen, endpoint, server.client)
-        setup = chosen.setup(endpoint, Path(folder))
-        for file, text in setup.files.items():
-            file.write_text(text, encoding="utf-8")
-        code = _run([program, *setup.arguments, *arguments], setup.variables | _no_proxy(server.client.host))
+        code = run_agent(program, chosen.setup(endpoint, Path(folder)), arguments, server.client.host)
         if isinstance(server, ServerProcess) and server.process.poll() is not None:
             raise server.failure()  # the agent could only say that its connection broke
     raise typer.Exit(code)
@@ -117,37 +111,16 @@ def _check_model(agent: Agent, endpoint: Endpoint, client: Client) -> None:
         )
 
 
-def _no_proxy(host: str) -> dict[str, str]:
-    """Most agents would send even a request for this computer through the user's proxy."""
-    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    return {} if listed == "*" else dict.fromkeys(("NO_PROXY", "no_proxy"), f"{listed},{host}" if listed else host)
-
-
-def _run(command: list[str], variables: dict[str, str]) -> int:
-    """Returns the exit code as a shell would give it."""
-    # Ctrl-C reaches the agent too, which decides what it means. The agent would inherit SIG_IGN, but not a handler.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    process = subprocess.Popen(command, env=os.environ | variables)
-    try:
-        code = process.wait()
-    finally:
-        process.terminate()  # first gently, so that it can restore the terminal
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(STOP_SECONDS)
-        process.kill()
-    return code if code >= 0 else 128 - code
-
-
 def _lasting_endpoint(settings: RunSettings) -> Endpoint:
     """The endpoint of a running server, or else the one that `dspark serve` would have. Its key is a placeholder."""
     unplaced = unplaced_launch(settings, REPORTER)
     if found := find_server(unplaced, settings, REPORTER):
         planned, client, has_key = found[0], found[1].client, bool(found[1].api_key)
     else:
-        serving = load_settings(settings.name, ("port", "api_key_file"))
+        serving = settings_or_defaults(settings.name, ("port", "api_key_file"))
         planned = place(unplaced, settings.backend, REPORTER)
-        client = Client(LOOPBACK, serving.get("port", SETTINGS["port"].default))
-        has_key = bool(api_key(serving.get("api_key_file") and Path(serving["api_key_file"])))
+        client = Client(LOOPBACK, serving["port"])
+        has_key = bool(api_key(serving["api_key_file"]))
         REPORTER.note(
             f"These settings need a server. Start it with the same options: dspark serve {shlex.quote(settings.name)}"
         )

@@ -11,10 +11,10 @@ from dspark.runtime.engine.build import build as build_engine
 from dspark.runtime.engine.source import fetch_source
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.backend import built_gpu_engine
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models.resolve import DEFAULT_MODEL, DemoDraft, find_model
 from dspark.runtime.models.store import convert_to, stored_draft, stored_gguf
+from dspark.runtime.placement.backend import built_gpu_engine
 
 
 def fetch(model: ModelArgument = DEFAULT_MODEL, base: BaseOption = None) -> None:

@@ -21,7 +21,7 @@ def quantize(
         typer.Option("--type", metavar="TYPE", help="w4 for dspark's kernels, or a llama.cpp type such as q4_k_m."),
     ],
     imatrix: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, GGUF or .dat.")
+        Path | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, as GGUF.")
     ] = None,
     calibrate: Annotated[
         Path | None,

@@ -8,7 +8,7 @@ import sys
 import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,10 @@ from dspark.runtime.modelfile.embedding import Embedding
 from dspark.runtime.models.resolve import DEFAULT_MODEL
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import Launch
-from dspark.runtime.server.process import LOOPBACK, Server
+from dspark.runtime.server.process import ServerProcess
+from dspark.runtime.server.registry import key_header_path
+from dspark.runtime.settings.layers import settings_or_defaults
+from dspark.runtime.settings.table import SERVE_SETTINGS
 
 LOG_FLAGS = {"-v", "--verbose", "--log-verbose", "-lv", "--verbosity", "--log-verbosity"}
 FIRST_REQUESTS: dict[Embedding | None, tuple[str, dict[str, object]]] = {
@@ -31,9 +34,10 @@ FIRST_REQUESTS: dict[Embedding | None, tuple[str, dict[str, object]]] = {
 }
 
 
-@options.with_run_options
+@options.with_settings(*SERVE_SETTINGS)
 def serve(
     settings_for: options.SettingsFor,
+    given: dict[str, Any],
     context: typer.Context,
     models: Annotated[
         list[str] | None,
@@ -43,18 +47,6 @@ def serve(
             autocompletion=options.model_names,
         ),
     ] = None,
-    host: Annotated[str, typer.Option(metavar="H", help="Any address but loopback needs an API key.")] = LOOPBACK,
-    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free one.")] = 8080,
-    api_key_file: Annotated[
-        Path | None, typer.Option(metavar="F", help="Holds the key that clients must send. Or set DSPARK_API_KEY.")
-    ] = None,
-    allow_origin: Annotated[
-        list[str] | None, typer.Option(metavar="O", help="Let web pages from this origin call the server. Repeatable.")
-    ] = None,
-    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Requests at once; more wait.")] = 2,
-    idle: Annotated[
-        int, typer.Option(metavar="SECONDS", min=0, max=2_000_000, help="Free the memory when unused; 0 is never.")
-    ] = 0,
     ui: Annotated[
         bool | None,
         typer.Option(help="Serve a chat app, and open it in the browser. It is built once, with your Node.js."),
@@ -67,27 +59,25 @@ def serve(
     """Serve models over the OpenAI, Anthropic and Ollama APIs. Arguments after -- go to llama-server."""
     if detach and print_command:
         raise DsparkError("--print-command starts nothing, so there is nothing to --detach.", "Give one of them.")
+    models = list(dict.fromkeys(models or [DEFAULT_MODEL]))
+    serving = settings_or_defaults(models[0], SERVE_SETTINGS, **given)
+    key_file = serving["api_key_file"]
     launches, address = prepare_serving(
-        [settings_for(model) for model in dict.fromkeys(models or [DEFAULT_MODEL])],
+        [settings_for(model) for model in models],
         REPORTER,
-        host=host,
-        port=port,
-        api_key_file=api_key_file,
-        allow_origin=allow_origin,
-        parallel=parallel,
-        idle=idle,
+        **serving,
         extra=context.meta[options.ENGINE_ARGUMENTS],
         needs_port=not print_command,
         ui=ui,
     )
 
-    def when_ready(placed: Sequence[Launch], server: Server) -> None:
-        _announce(placed, server, api_key_file)
+    def when_ready(placed: Sequence[Launch], server: ServerProcess) -> None:
+        _announce(placed, server, key_file)
         if ui:
             webbrowser.open(server.client.url)
 
     if print_command:
-        print(_command_line([*command_for(launches), *address.flags], api_key_file, address.key))
+        print(_command_line([*command_for(launches), *address.flags], key_file, address.key))
     elif detach:
         when_ready(*serve_detached(launches, address, REPORTER))
         REPORTER.note("It runs in the background until dspark stop.")
@@ -120,13 +110,13 @@ def _first_request(launches: Sequence[Launch], url: str) -> str:
     return _shell_line(["curl", f"{url}/{route}", "-H", "Content-Type: application/json", "-d", body])
 
 
-def _announce(launches: Sequence[Launch], server: Server, key_file: Path | None) -> None:
+def _announce(launches: Sequence[Launch], server: ServerProcess, key_file: str | None) -> None:
     """Standard output gets two lines, the URL and a request, which scripts read."""
     line = _first_request(launches, server.url)
-    if server.client.key:
-        # tr drops what an editor adds to a key: a byte-order mark, the zero bytes of UTF-16, spaces and line ends.
-        key = f"$(LC_ALL=C tr -cd '!-~' <{shlex.quote(str(key_file.absolute()))})" if key_file else "$DSPARK_API_KEY"
-        line += f' -H "Authorization: Bearer {key}"'
+    if key_file and (header := key_header_path(server.process.pid)).exists():
+        line += " " + _shell_line(["-H", f"@{header}"])
+    elif server.client.key:
+        line += ' -H "Authorization: Bearer $DSPARK_API_KEY"'
     rows = [row for launch in launches for row in _facts(launch)]
     rows += [["  Chat app", server.client.url]] if launches[0].web_app else []
     rows += [["  Log", str(server.log or "standard error")]]
@@ -137,7 +127,7 @@ def _announce(launches: Sequence[Launch], server: Server, key_file: Path | None)
     REPORTER.note("")
 
 
-def _command_line(command: list[str], key_file: Path | None, key: str | None) -> str:
+def _command_line(command: list[str], key_file: str | None, key: str | None) -> str:
     if not key_file:
         return 'LLAMA_API_KEY="${DSPARK_API_KEY:?}" ' * bool(key) + _shell_line(command)
     if key and key.startswith("#"):
@@ -145,4 +135,4 @@ def _command_line(command: list[str], key_file: Path | None, key: str | None) ->
             f"The key in {key_file} starts with #, which llama-server takes for a comment.",
             "Choose another key, or give this one in DSPARK_API_KEY.",
         )
-    return _shell_line([*command, "--api-key-file", str(key_file.absolute())])
+    return _shell_line([*command, "--api-key-file", str(Path(key_file).absolute())])

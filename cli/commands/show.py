@@ -12,7 +12,7 @@ from dspark.runtime.files import human_size
 from dspark.runtime.models.resolve import DEFAULT_MODEL
 
 
-@options.with_run_options
+@options.with_settings()
 def show(
     settings_for: options.SettingsFor, model: options.ModelArgument = DEFAULT_MODEL, as_json: JsonOption = False
 ) -> None:

@@ -2,16 +2,13 @@
 
 import csv
 import io
-import re
-from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from dspark.cli.documents.csv_reader import CsvReader
 from dspark.cli.documents.errors import UNPACKED_BYTES, DocumentTooLarge
 from dspark.cli.documents.reading import read_plain
-
-SEPARATOR_LINE = re.compile(r"sep=(.)\n")
-"""Excel reads this first line as the name of the separator."""
+from dspark.runtime.errors import DsparkError
 
 
 def table_text(path: Path, rows: Iterable[list[str]]) -> str:
@@ -36,21 +33,10 @@ def table_text(path: Path, rows: Iterable[list[str]]) -> str:
 def read_csv(path: Path) -> str:
     """A file whose separator or quoting is in doubt stays as it was written, so that no cell is misread."""
     text = read_plain(path)
-    named = SEPARATOR_LINE.match(text)
-    body, separators = (text[named.end() :], named[1]) if named else (text, ",;\t")
-    tables = [_rows(body, separator) for separator in separators if separator in body]
-    best, second, *_ = sorted([*tables, [], []], key=_regular_rows, reverse=True)
-    is_clear = _regular_rows(best) > max(_regular_rows(second), len(best) / 2)
-    return table_text(path, best) if is_clear else text
-
-
-def _rows(text: str, separator: str) -> list[list[str]]:
+    reader = CsvReader(path, io.StringIO(text))
     try:
-        return [row for row in csv.reader(io.StringIO(text), delimiter=separator, strict=True) if row]
-    except (csv.Error, ValueError):
-        return []
-
-
-def _regular_rows(rows: list[list[str]]) -> int:
-    """How many rows agree on a number of columns, of two or more."""
-    return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+        rows = [cells for _, cells in reader.rows()]
+    except DsparkError:
+        return text
+    is_table = reader.is_separator_clear and rows and all(len(row) <= len(rows[0]) for row in rows)
+    return table_text(path, rows) if is_table else text

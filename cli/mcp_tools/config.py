@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from dspark.runtime.errors import DsparkError, did_you_mean
-from dspark.runtime.launch.config import MCP_SERVERS, config_path, mcp_server_tables
 from dspark.runtime.schemas import parse_json
+from dspark.runtime.settings.file import config_path, mcp_server_tables
+from dspark.runtime.settings.layers import MCP_SERVERS
 from dspark.runtime.text import read_text
 
 SPELLINGS = {"alwaysAllow": "allow", "autoApprove": "allow", "transport": "type", "transportType": "type"}

@@ -1,7 +1,6 @@
-"""Importance matrices, in both of llama.cpp's formats: how large each input of each matrix tends to be."""
+"""Importance matrices, as llama-imatrix writes them: how large each input of each matrix tends to be."""
 
 import math
-import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,10 +49,15 @@ Importance = dict[str, Inputs]
 
 
 def read_importance(path: Path) -> Importance:
+    if not is_gguf(path):
+        raise DsparkError(
+            f"{path} is not an importance matrix in GGUF format.",
+            f"{MAKE_ONE}\nllama.cpp converts one of its .dat files: llama-imatrix -m MODEL.gguf --in-file OLD.dat -o NEW.gguf",
+        )
     try:
         with np.errstate(all="ignore"):
-            moments = _read_gguf(path) if is_gguf(path) else _read_dat(path)
-    except (DsparkError, KeyError, ValueError, struct.error) as error:
+            moments = _read_moments(path)
+    except (DsparkError, KeyError, ValueError) as error:
         raise DsparkError(f"{path} is not an importance matrix, or is cut short.", MAKE_ONE) from error
     if not moments:
         raise DsparkError(f"{path} is not an importance matrix: it has no entries.", MAKE_ONE)
@@ -80,7 +84,7 @@ def fitted_to(model: Header, model_name: str, importance: Importance, path: Path
     return renamed
 
 
-def _read_gguf(path: Path) -> dict[str, tuple[Floats, Floats]]:
+def _read_moments(path: Path) -> dict[str, tuple[Floats, Floats]]:
     """The mean squares and the means of each tensor's inputs. Older files have no means."""
     tensors = read_header(path).tensors
 
@@ -97,20 +101,4 @@ def _read_gguf(path: Path) -> dict[str, tuple[Floats, Floats]]:
         sums = read(f"{name}.in_sum", len(counts)) if f"{name}.in_sum" in tensors else np.zeros_like(squares)
         mean_square, mean = np.stack([squares, sums]) / np.maximum(counts, 1)
         moments[name] = (mean_square.ravel(), mean.ravel())
-    return moments
-
-
-def _read_dat(path: Path) -> dict[str, tuple[Floats, Floats]]:
-    """Reads the older format: a count, then each tensor's name, number of runs and summed mean squares."""
-    data = np.memmap(path, np.uint8, "r").data
-    moments, at = {}, 4
-    for _ in range(struct.unpack_from("<I", data)[0]):
-        (length,) = struct.unpack_from("<I", data, at)
-        if length > 256:
-            raise ValueError(length)
-        name, _, width = struct.unpack_from(f"<{length}sII", data, at + 4)
-        at += 12 + length
-        squares = np.frombuffer(data, "<f4", width, at).astype(np.float32)
-        at += squares.nbytes
-        moments[name.decode()] = (squares, np.zeros_like(squares))
     return moments

@@ -11,8 +11,6 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads
-from dspark.runtime.launch.backend import check_backend, place
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_minicpm5_2b, require_target
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
@@ -20,10 +18,12 @@ from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.resolve import DEFAULT_MODEL, Model, Source, find_model, may_be_borrowed
 from dspark.runtime.models.store import is_stored, stored_draft, stored_gguf
 from dspark.runtime.models.upkeep import DamagedFile
+from dspark.runtime.placement.backend import check_backend, place
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
 from dspark.runtime.server.memory import CONTEXT_FLAGS, context_limit
+from dspark.runtime.settings.run import RunSettings
 
 FLAGS_THAT_EXTEND_A_MODEL = {"--rope-scaling", "--rope-scale", "--rope-freq-scale", "--yarn-orig-ctx", "--override-kv"}
 
@@ -50,30 +50,38 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         draft_source = draft_source or offered_draft(model, header, settings, reporter)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
-    context, is_auto = context_for(settings, model.name, target, reporter)
-    return Launch(
-        settings.preset or model.name,
-        target,
-        draft,
-        settings.draft_length,
-        context,
-        settings.threads or default_threads(),
-        settings.parallel,
-        settings.extra,
+    return replace(
+        sized_launch(settings, settings.preset or model.name, target, draft, reporter),
+        draft_length=settings.draft_length,
+        threads=settings.threads or default_threads(),
         engine=build(reporter=reporter),
         source=model.source,
         draft_source=draft_source,
         argument=settings.preset or settings.model,
         lookup=not draft_source and not settings.no_draft and not embedding,
-        auto_context=context if is_auto else None,
-        kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
-        may_quantize_kv=settings.kv_type == KvType.auto,
         prompt_cache=_prompt_folder(settings, reporter) if settings.keeps_prompts else None,
         slot_folder=settings.slot_folder,
         idle_seconds=settings.idle,
         origins=settings.origins,
         embedding=embedding,
         defaults={} if embedding else settings.defaults,
+    )
+
+
+def sized_launch(settings: RunSettings, name: str, target: Path, draft: Path | None, reporter: Reporter) -> Launch:
+    """The part of a launch that decides how much memory it takes. It has no engine yet."""
+    context, is_auto = _context_for(settings, name, target, reporter)
+    return Launch(
+        name,
+        target,
+        draft,
+        context=context,
+        parallel=settings.parallel,
+        extra=settings.extra,
+        engine=Path(),
+        auto_context=context if is_auto else None,
+        kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
+        may_quantize_kv=settings.kv_type == KvType.auto,
     )
 
 
@@ -100,7 +108,7 @@ def offered_draft(model: Model, header: Header, settings: RunSettings, reporter:
 
 
 def _note_left_out(argument: str, name: str, target: Path, header: Header, reporter: Reporter) -> None:
-    from dspark.runtime.launch.ollama_settings import ollama_settings
+    from dspark.runtime.settings.ollama import ollama_settings
 
     header = header if header.tensors else read_header(target)  # a brief one may end before the template
     if note := ollama_settings(argument).note(name, header):
@@ -119,7 +127,7 @@ def _for_embedding(settings: RunSettings, name: str, embedding: Embedding) -> Ru
     return replace(settings, auto_ctx=min(settings.auto_ctx, EMBEDDING_CONTEXT))
 
 
-def context_for(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
+def _context_for(settings: RunSettings, name: str, target: Path, reporter: Reporter) -> tuple[int, bool]:
     """The context's size, and whether it may shrink to fit in memory."""
     limit = context_limit(target)
     if (passed := arguments.value(settings.extra, CONTEXT_FLAGS) or "").isdecimal():

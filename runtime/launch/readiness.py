@@ -7,13 +7,13 @@ from dspark.runtime.engine.build import WORK_BYTES, engine_folder, ready_made_en
 from dspark.runtime.engine.toolchain import system_compiler
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size, require_space
-from dspark.runtime.launch.backend import check_backend
 from dspark.runtime.launch.prepare import draft_for
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models import inventory
 from dspark.runtime.models.resolve import HubSource, LocalSource, find_model
-from dspark.runtime.server.memory import WORKING_BYTES, memory_budget
+from dspark.runtime.placement.backend import check_backend
+from dspark.runtime.server.memory import least_memory, memory_budget
+from dspark.runtime.settings.run import RunSettings
 
 
 def first_run_steps(settings: RunSettings) -> list[str]:
@@ -38,10 +38,9 @@ def first_run_steps(settings: RunSettings) -> list[str]:
         weights += converted
         to_write += 0 if source.is_gguf or source.name in stored else converted
 
-    if weights + WORKING_BYTES > (budget := memory_budget()):
+    if (needed := least_memory(weights)) > (budget := memory_budget()):
         raise DsparkError(
-            f"{model.name} needs at least {human_size(weights + WORKING_BYTES)} of memory, and {human_size(budget)} is "
-            "available.",
+            f"{model.name} needs at least {human_size(needed)} of memory, and {human_size(budget)} is available.",
             "Close other programs, or try a small model: dspark chat demo",
         )
     steps = [f"download {human_size(to_download)}"] * bool(to_download) + ["convert the model"] * bool(to_write)

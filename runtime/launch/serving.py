@@ -8,17 +8,17 @@ from pathlib import Path
 from dspark.runtime import paths
 from dspark.runtime.engine.web_app import build_app, ready_made_app
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.pooling import check_pooling
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import RunSettings, with_base_for_adapters
 from dspark.runtime.launch.sharing import registration_of
 from dspark.runtime.launch.start import start
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.access import allowed_origins, api_key, require_key_beyond_loopback
 from dspark.runtime.server.command import Launch
-from dspark.runtime.server.process import Address, Server, claim_port
+from dspark.runtime.server.process import Address, ServerProcess, claim_port
+from dspark.runtime.settings.request_defaults import request_defaults
+from dspark.runtime.settings.run import RunSettings, with_base_for_adapters
 
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file")
 
@@ -29,7 +29,7 @@ def prepare_serving(
     *,
     host: str,
     port: int,
-    api_key_file: Path | None,
+    api_key_file: str | Path | None,
     allow_origin: Sequence[str] | None,
     parallel: int,
     idle: int,
@@ -76,7 +76,7 @@ def serve_in_foreground(
     launches: Sequence[Launch],
     address: Address,
     reporter: Reporter,
-    when_ready: Callable[[Sequence[Launch], Server], None],
+    when_ready: Callable[[Sequence[Launch], ServerProcess], None],
     logs_to_file: bool = False,
 ) -> None:
     """Returns when the server has been stopped."""
@@ -94,7 +94,9 @@ def serve_in_foreground(
             registration.forget()
 
 
-def serve_detached(launches: Sequence[Launch], address: Address, reporter: Reporter) -> tuple[Sequence[Launch], Server]:
+def serve_detached(
+    launches: Sequence[Launch], address: Address, reporter: Reporter
+) -> tuple[Sequence[Launch], ServerProcess]:
     """Returns once the server answers, and leaves it running."""
     address = replace(address, port=claim_port(address.host, address.port))
     with start(launches, reporter, address, _log_file(address), outlives=True) as (placed, server):

@@ -7,12 +7,12 @@ from dataclasses import replace
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.defaults import request_defaults
-from dspark.runtime.launch.settings import REPLY_TOKENS, RunSettings
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import CHAT_DEFAULTS, KvType, Launch
 from dspark.runtime.server.process import Server, ServerProcess
 from dspark.runtime.server.registry import Registration, ServedModel, running_servers
+from dspark.runtime.settings.request_defaults import request_defaults
+from dspark.runtime.settings.run import REPLY_TOKENS, RunSettings
 
 
 def _identity(launch: Launch) -> str:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch import gpu_trial
-from dspark.runtime.launch.backend import USING_CPU, on_cpu, place
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.sharing import find_server
-from dspark.runtime.launch.verdicts import forget_verdict
+from dspark.runtime.placement import gpu_trial
+from dspark.runtime.placement.backend import USING_CPU, on_cpu, place
+from dspark.runtime.placement.verdicts import forget_verdict
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server.command import Launch, router_command, server_command
 from dspark.runtime.server.memory import count_fitting_together, memory_needed
 from dspark.runtime.server.process import Address, Server, ServerProcess, run_server
+from dspark.runtime.settings.run import RunSettings
 
 
 def command_for(launches: Sequence[Launch]) -> list[str]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend
 from dspark.runtime.host.gpus import find_devices
-from dspark.runtime.launch.backend import on_named_gpu
-from dspark.runtime.launch.gpu_trial import GPU_SECONDS
-from dspark.runtime.launch.ranking import Ranking, save_ranking
 from dspark.runtime.measure.summary import Report
+from dspark.runtime.placement.backend import on_named_gpu
+from dspark.runtime.placement.gpu_trial import GPU_SECONDS
+from dspark.runtime.placement.ranking import Ranking, save_ranking
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import Launch, server_command
 from dspark.runtime.server.process import run_server

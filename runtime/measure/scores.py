@@ -8,13 +8,13 @@ from typing import Any
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS, Backend
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import settle_backend
 from dspark.runtime.measure.divergence import Passage, measure_divergence, share_vocabulary, text_passages
 from dspark.runtime.measure.evaluate import Answer, Score, answer_tasks, identical_answers
 from dspark.runtime.measure.tasks import Task, load_tasks
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import Launch
+from dspark.runtime.settings.run import RunSettings
 from dspark.runtime.text import read_text
 
 CHARACTERS_PER_TOKEN = 32

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.text import decode_text
+from dspark.runtime.text import read_text
 
 ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:]+\]|[a-z0-9._-]+)(:\d+)?")
 KEY_REMEDY = "Give it a key with --api-key-file or DSPARK_API_KEY."
 
 
-def api_key(file: Path | None) -> str | None:
-    if file:
-        key = decode_text(file.read_bytes(), errors="replace").strip()
+def api_key(file: str | Path | None) -> str | None:
+    if file is not None:
+        key = read_text(Path(file)).strip()
     elif not (key := os.environ.get("DSPARK_API_KEY", "").strip()):
         return None
     # llama-server reads its keys as one row of CSV.

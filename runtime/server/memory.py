@@ -63,8 +63,13 @@ def _takes_q8_0(model: Path) -> bool:
     return not any(size % Q8_0_BLOCK for size in _head_sizes(read_header(model, brief=True)))
 
 
+def least_memory(weight_bytes: int) -> int:
+    """What files of this size take before any context. It is all that can be known before they are here."""
+    return WORKING_BYTES + weight_bytes
+
+
 def _fixed_bytes(launch: Launch) -> int:
-    fixed = WORKING_BYTES + model_bytes(launch.target)
+    fixed = least_memory(model_bytes(launch.target))
     if launch.draft:
         cells = 0 if is_ordinary_draft(launch.draft) else launch.parallel * DRAFT_CELLS
         fixed += model_bytes(launch.draft) + cells * _bytes_per_token(launch.draft)

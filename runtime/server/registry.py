@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dspark.runtime import paths
+from dspark.runtime.files import whole_file
 from dspark.runtime.records import read_record, write_record
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.process import STOP_SECONDS, Server
@@ -58,13 +59,18 @@ class Registration:
         return None
 
     def save(self) -> None:
-        """Only its owner can read the file, as it holds the key."""
+        """Only their owner can read the files, as they hold the key."""
         paths.stored("servers").chmod(0o700)
         write_record(self.path, self, VERSION, 0o600)
+        if self.key:
+            with whole_file(key_header_path(self.pid)) as partial:
+                partial.touch(0o600)
+                partial.write_text(f"Authorization: Bearer {self.key}\n", encoding="ascii")
 
     def forget(self) -> None:
-        with suppress(OSError):
-            self.path.unlink()
+        for file in (self.path, key_header_path(self.pid)):
+            with suppress(OSError):
+                file.unlink()
 
     def stop(self) -> None:
         import psutil
@@ -76,6 +82,11 @@ class Registration:
                     process.kill()
                     _has_ended(process)
         self.forget()
+
+
+def key_header_path(pid: int) -> Path:
+    """A server's key as a header for `curl -H @FILE`, which neither shows the key nor has to decode the user's file."""
+    return paths.home() / "servers" / f"{pid}.header"
 
 
 def _has_ended(process: "psutil.Process") -> bool:

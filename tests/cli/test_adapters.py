@@ -12,8 +12,8 @@ from mock_engine import MockEngine
 from mock_hub import BF16
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.settings import run_settings, with_base_for_adapters
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.settings.run import run_settings, with_base_for_adapters
 
 MODULE = "model.layers.0.self_attn.v_proj"
 

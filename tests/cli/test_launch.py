@@ -18,7 +18,7 @@ from harness import DSPARK, dspark, refusal, request, wait_for, wait_until_gone
 from terminal import CTRL_C, Terminal
 
 from dspark.convert.conversion import convert
-from dspark.runtime.launch.agents import AGENTS, Endpoint
+from dspark.runtime.agents.setups import AGENTS, Endpoint
 from dspark.runtime.server.registry import running_servers
 
 QUICK = ("--threads", 1)

@@ -9,12 +9,12 @@ from harness import ROOT, dspark, refusal, request, served
 from mock_engine import MockEngine
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import load_settings
-from dspark.runtime.launch.defaults import request_defaults
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.settings import RunSettings, run_settings
 from dspark.runtime.launch.sharing import find_server
 from dspark.runtime.progress import SILENT
+from dspark.runtime.settings.layers import load_settings
+from dspark.runtime.settings.request_defaults import request_defaults
+from dspark.runtime.settings.run import RunSettings, run_settings
 
 MODEL = ROOT / "tests/formats/target-v1.gguf"
 SCHEMA = {"enum": ["yes; #1", "no"]}

@@ -302,11 +302,12 @@ def test_a_flag_that_the_engine_refuses(engine, small):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_printed_lines_read_a_key_file_as_serve_does(engine, small, tmp_path, encoding):
+def test_the_printed_lines_read_a_key_file_as_serve_does(engine, small, tmp_path, home, encoding):
     (key := tmp_path / "key").write_text(f" {KEY} \r\n", encoding=encoding)
     with served(small.target, "--api-key-file", key, "--", "--n-predict", 4) as (process, _):
         pasted = subprocess.check_output(process.stdout.readline(), shell=True, env=os.environ | {"no_proxy": "*"})
     assert json.loads(pasted)["model"] == "target"
+    assert not list(home.glob("servers/*.header"))
 
     command = shlex.split(dspark("serve", small.target, "--api-key-file", key, "--print-command").stdout)
     with run_server(command, Address(), tmp_path / "log") as server:
@@ -316,6 +317,7 @@ def test_the_printed_lines_read_a_key_file_as_serve_does(engine, small, tmp_path
 def test_the_engine_never_starts_open_when_a_key_was_asked_for(engine, small, tmp_path):
     (key := tmp_path / "key").write_text("#secret\n\n")
     assert "starts with #" in refusal("serve", small.target, "--api-key-file", key, "--print-command")
+    refusal("serve", small.target, "--api-key-file", "", "--print-command")
     for flags in (["--api-key-file", str(key)], ["--api-key-file", os.devnull], ["--api-key", " , "]):
         with pytest.raises(DsparkError, match="gives no key"):
             run_server([str(engine / "llama-server"), "--model", str(small.target), *flags]).__enter__()

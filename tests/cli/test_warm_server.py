@@ -13,11 +13,11 @@ from harness import DSPARK, ROOT, dspark, refusal, request, wait_until_gone
 
 from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import reuse_or_start
 from dspark.runtime.records import read_record
 from dspark.runtime.server.process import LOOPBACK, ServerProcess, claim_port
 from dspark.runtime.server.registry import Registration, running_servers
+from dspark.runtime.settings.run import RunSettings
 
 QUESTION = ("-p", "Hi", "--max-tokens", 3, "--threads", 1)
 

@@ -14,7 +14,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine import web_app
 from dspark.runtime.engine.web_app import FOLDER_IN_WHEEL, app_folder
 from dspark.runtime.launch.serving import prepare_serving
-from dspark.runtime.launch.settings import RunSettings
+from dspark.runtime.settings.run import RunSettings
 
 NPM = """
 import os, pathlib, sys

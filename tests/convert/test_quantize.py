@@ -1,7 +1,6 @@
 import resource
 import shutil
 import signal
-import struct
 import subprocess
 from collections import Counter
 from contextlib import closing
@@ -56,22 +55,15 @@ def plain(tmp_path_factory, engine):
     tiny.save(root / "tiny/model.safetensors", tensors)
     convert(root / "tiny", root / "bf16.gguf", "bf16")
     (root / "text.txt").write_text(TEXT, encoding="utf-8")
-    for kind, source in (("gguf", ["-f", "text.txt"]), ("dat", ["--in-file", "imatrix.gguf"])):
-        command = [
-            program_path(engine, "llama-imatrix"),
-            "-m",
-            "bf16.gguf",
-            *source,
-            "-c",
-            "256",
-            "-b",
-            "256",
-            "-t",
-            "1",
-        ]
-        command += ["-o", f"imatrix.{kind}", "--output-format", kind, "--process-output"]
+    for arguments in (
+        "-m bf16.gguf -f text.txt -c 256 -b 256 -t 1 --process-output -o imatrix.gguf",
+        "-m bf16.gguf --in-file imatrix.gguf --output-format dat -o imatrix.dat",
+        "-m bf16.gguf --in-file imatrix.dat -o converted.gguf",
+    ):
+        command = [program_path(engine, "llama-imatrix"), *arguments.split()]
         subprocess.run(command, cwd=root, check=True, capture_output=True)
-    names = {"folder": "tiny", "file": "bf16.gguf", "text": "text.txt", "imatrix": "imatrix.gguf", "dat": "imatrix.dat"}
+    names = {"folder": "tiny", "file": "bf16.gguf", "text": "text.txt", "imatrix": "imatrix.gguf"}
+    names |= {"dat": "imatrix.dat", "converted": "converted.gguf"}
     return SimpleNamespace(**{key: root / name for key, name in names.items()})
 
 
@@ -116,11 +108,10 @@ def write_foreign(path, architecture, tensors, **fields):
     return path
 
 
-def write_dat(path, entries):
-    parts = [struct.pack("<i", len(entries))]
-    for name, values in entries.items():
-        parts += [struct.pack(f"<i{len(name)}sii", len(name), name.encode(), 1, len(values)), np.float32(values)]
-    path.write_bytes(b"".join(map(bytes, parts)))
+def write_imatrix(path, mean_squares):
+    """One without the inputs' means, as earlier versions of llama-imatrix wrote it."""
+    tensors = {f"{name}.in_sum2": np.float32(values) for name, values in mean_squares.items()}
+    write_foreign(path, "imatrix", tensors | {f"{name}.counts": np.ones(1, np.float32) for name in mean_squares})
     return path
 
 
@@ -147,16 +138,23 @@ def test_w4_is_stored_once_and_runs(plain, home, tmp_path):
 
 def test_importance_brings_w4_closer_on_unseen_text(plain, tmp_path):
     unseen = text_passages(plain.file, squares(24, 44), 500)
-    flat = write_dat(tmp_path / "flat.dat", {"output.weight": np.ones(tiny.WIDTH)})
+    flat = write_imatrix(tmp_path / "flat.gguf", {"output.weight": np.ones(tiny.WIDTH)})
     without, with_sizes, with_means, with_text = (
         divergence(made(plain.file, tmp_path / "out.gguf", **given), plain.file, unseen)
-        for given in ({"imatrix": flat}, {"imatrix": plain.dat}, {"imatrix": plain.imatrix}, {"calibrate": plain.text})
+        for given in (
+            {"imatrix": flat},
+            {"imatrix": plain.converted},
+            {"imatrix": plain.imatrix},
+            {"calibrate": plain.text},
+        )
     )
     assert max(with_means, with_text) < with_sizes < without
 
 
-def test_both_formats_hold_the_same_mean_squares(plain):
-    new, old = read_importance(plain.imatrix), read_importance(plain.dat)
+def test_a_dat_file_is_refused_with_the_command_that_converts_it(plain):
+    with pytest.raises(DsparkError, match="llama-imatrix -m MODEL.gguf --in-file OLD.dat -o NEW.gguf"):
+        read_importance(plain.dat)
+    new, old = read_importance(plain.imatrix), read_importance(plain.converted)
     assert len(new) == len(old) == 7 * tiny.LAYERS + 1
     for name, inputs in new.items():
         assert inputs.mean.any() and not old[name].mean.any()
@@ -213,8 +211,8 @@ def test_an_unknown_architecture_keeps_its_metadata_and_small_tensors(tmp_path):
     }
     tensors = {name: rng.normal(size=shape).astype(np.float16) for name, (shape, _) in expected.items()}
     source = write_foreign(tmp_path / "other.gguf", "other", tensors)
-    imatrix = write_dat(
-        tmp_path / "m.dat", {"blk.0.attn_qkv.weight": np.ones(256), "blk.0.ffn_up_exps.weight": np.ones(1024)}
+    imatrix = write_imatrix(
+        tmp_path / "m.gguf", {"blk.0.attn_qkv.weight": np.ones(256), "blk.0.ffn_up_exps.weight": np.ones(1024)}
     )
     result = made(source, tmp_path / "w4.gguf", imatrix=imatrix)
 
@@ -229,9 +227,9 @@ def test_an_unknown_architecture_keeps_its_metadata_and_small_tensors(tmp_path):
 
 
 def test_a_stock_type_has_the_tensors_of_llama_quantize(plain, engine, tmp_path):
-    command = [program_path(engine, "llama-quantize"), "--imatrix", plain.dat, plain.file, tmp_path / "theirs.gguf"]
+    command = [program_path(engine, "llama-quantize"), "--imatrix", plain.imatrix, plain.file, tmp_path / "theirs.gguf"]
     subprocess.run([*command, "Q4_K_M"], check=True, capture_output=True)
-    dspark("quantize", plain.folder, "--type", "Q4_K", "--imatrix", plain.dat, "-o", tmp_path / "ours.gguf")
+    dspark("quantize", plain.folder, "--type", "Q4_K", "--imatrix", plain.imatrix, "-o", tmp_path / "ours.gguf")
     ours, theirs = (gguf.GGUFReader(tmp_path / name).tensors for name in ("ours.gguf", "theirs.gguf"))
     assert [(t.name, t.tensor_type, t.data.tobytes()) for t in ours] == [
         (t.name, t.tensor_type, t.data.tobytes()) for t in theirs
@@ -288,7 +286,7 @@ def test_wrong_arguments(plain, small, output):
     for arguments, message in [
         ([plain.file, "--type", "q9"], "Use one of: w4, q8_0"),
         ([plain.file, "--type", "bf16"], "dspark convert"),
-        ([plain.file, "--type", "w4", "--imatrix", plain.dat, "--calibrate", plain.text], "Give one of them"),
+        ([plain.file, "--type", "w4", "--imatrix", plain.imatrix, "--calibrate", plain.text], "Give one of them"),
         ([plain.file, "--type", "w4", "--target", small.awq], "is for drafts"),
         ([small.dspark, "--type", "w4"], "--target TARGET"),
     ]:
@@ -313,11 +311,10 @@ def test_a_faulty_matrix_or_text(plain, small, tmp_path, output):
         ("imatrix", file("empty.dat", b""), "not an importance matrix"),
         ("imatrix", plain.text, "not an importance matrix"),
         ("imatrix", plain.file, "not an importance matrix"),
-        ("imatrix", file("short.dat", plain.dat.read_bytes()[:3000]), "cut short"),
         ("imatrix", file("short.gguf", plain.imatrix.read_bytes()[:-3000]), "cut short"),
-        ("imatrix", write_dat(tmp_path / "nan.dat", {q_proj: [np.nan] * 256}), f"impossible values for {q_proj}"),
-        ("imatrix", write_dat(tmp_path / "wide.dat", {q_proj: [1] * 512}), f"512 inputs for {q_proj}, not 256"),
-        ("imatrix", write_dat(tmp_path / "deep.dat", {"blk.9.attn_q.weight": [1] * 256}), "which the model lacks"),
+        ("imatrix", write_imatrix(tmp_path / "nan.gguf", {q_proj: [np.nan] * 256}), f"impossible values for {q_proj}"),
+        ("imatrix", write_imatrix(tmp_path / "wide.gguf", {q_proj: [1] * 512}), f"512 inputs for {q_proj}, not 256"),
+        ("imatrix", write_imatrix(tmp_path / "deep.gguf", {"blk.9.attn_q.weight": [1] * 256}), "which the model lacks"),
         ("calibrate", tmp_path, "is not a file"),
         ("calibrate", file("blank.txt", b" \n"), "is empty"),
         ("calibrate", plain.imatrix, "is not text"),

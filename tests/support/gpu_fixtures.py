@@ -9,7 +9,7 @@ from harness import ROOT
 
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.gpus import find_devices
-from dspark.runtime.launch.gpu import open_gpu
+from dspark.runtime.placement.gpu import open_gpu
 from dspark.runtime.progress import SILENT
 
 TOOLS = ROOT / ".gpu-tools"

@@ -25,12 +25,12 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import processor_name
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.measure.baseline import PLAIN
 from dspark.runtime.measure.baseline_files import prepare_stock
 from dspark.runtime.server.client import Client, Summary
 from dspark.runtime.server.command import DEFAULT_CONTEXT, server_command
 from dspark.runtime.server.process import run_server
+from dspark.runtime.settings.run import RunSettings
 
 TEMPLATE = "You write for a shop's catalogue. Describe this product in one paragraph: {product}"
 KINDS = ("red", "wooden", "foldable", "antique", "waterproof", "handmade", "tiny", "second-hand")

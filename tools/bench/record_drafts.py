@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.measure.prompts import Prompt, load_prompts
 from dspark.runtime.server.command import server_command
 from dspark.runtime.server.process import ServerProcess, run_server
+from dspark.runtime.settings.run import RunSettings
 
 REPLIES, TOKENS = 10, 104
 DRAFTED = re.compile(r"dspark draft: seq \d+, position (\d+), token (\d+), confidence (\S+), margin (\S+)")

@@ -18,8 +18,8 @@ from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.measure.baseline import Stock, StockSetting
+from dspark.runtime.placement.gpu import open_gpu
 from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
 from dspark.runtime.server.process import run_server

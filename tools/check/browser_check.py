@@ -17,9 +17,9 @@ from playwright.sync_api import sync_playwright
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.web_app import build_app
 from dspark.runtime.launch.serving import prepare_serving
-from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.launch.start import start
 from dspark.runtime.server.process import LOOPBACK
+from dspark.runtime.settings.run import run_settings
 
 ROOT = Path(__file__).parents[2]
 OFFLINE = [

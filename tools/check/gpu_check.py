@@ -23,10 +23,10 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend, Gpu
-from dspark.runtime.launch.gpu import open_gpu
 from dspark.runtime.measure.baseline import PLAIN, Stock
 from dspark.runtime.measure.baseline_tuning import WARM_UP
 from dspark.runtime.measure.timing import filler_tokens, prompt_speed, timed_reply
+from dspark.runtime.placement.gpu import open_gpu
 from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import Launch, server_command

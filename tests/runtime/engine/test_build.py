@@ -22,7 +22,7 @@ from dspark.runtime.engine.gpu_build import MODULES_IN_WHEEL, build_for_gpu, gpu
 from dspark.runtime.engine.source import overlay_files, patch_series, patch_source
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend, has_module
-from dspark.runtime.launch.backend import require_no_long_build
+from dspark.runtime.placement.backend import require_no_long_build
 from dspark.runtime.progress import SILENT
 
 PROJECT = {

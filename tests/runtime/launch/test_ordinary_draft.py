@@ -11,12 +11,12 @@ from harness import dspark, refusal
 from mock_hub import relock
 
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.measure.baseline import Stock
 from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.server.memory import memory_needed
+from dspark.runtime.settings.run import RunSettings
 
 
 @pytest.fixture

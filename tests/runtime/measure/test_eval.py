@@ -8,7 +8,7 @@ import pytest
 import tiny
 from harness import ROOT, dspark, key_paths, refusal
 
-from dspark.cli.api import load_llama
+from dspark import load_llama
 from dspark.convert.conversion import convert
 from dspark.runtime.measure.divergence import Passage, compare_logits, measure_divergence, text_passages
 from dspark.runtime.measure.evaluate import Answer, Score, answer_task, identical_answers

@@ -14,16 +14,16 @@ from harness import dspark, refusal, request, served
 from mock_engine import MockEngine
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import load_settings
-from dspark.runtime.launch.ollama_settings import ollama_settings
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.modelfile import draft_match
 from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.other_stores import lookup
 from dspark.runtime.models.other_stores import ollama as ollama_store
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.progress import Reporter
+from dspark.runtime.settings.layers import load_settings
+from dspark.runtime.settings.ollama import ollama_settings
+from dspark.runtime.settings.run import run_settings
 
 LIBRARY = "registry.ollama.ai/library"
 

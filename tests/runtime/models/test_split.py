@@ -10,8 +10,8 @@ from harness import dspark
 from dspark.cli.commands.description import describe
 from dspark.convert.conversion import convert
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.settings import run_settings
 from dspark.runtime.modelfile.footprint import bytes_per_step
+from dspark.runtime.settings.run import run_settings
 
 
 @pytest.fixture(scope="module")

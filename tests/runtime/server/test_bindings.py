@@ -12,7 +12,7 @@ import pytest
 import tiny
 from harness import compile_library
 
-from dspark.cli.api import DsparkError, load_llama
+from dspark import DsparkError, load_llama
 from dspark.runtime.engine.source import patch_source
 from dspark.runtime.server.bindings import import_bindings
 
@@ -66,7 +66,7 @@ def test_what_cannot_load_is_named(engine, small, tmp_path):
 
 def test_an_installed_copy_is_passed_over(engine, small, installed):
     code = (
-        "import os, sys; from dspark.cli.api import load_llama; llama = load_llama(sys.argv[1], n_ctx=64)\n"
+        "import os, sys; from dspark import load_llama; llama = load_llama(sys.argv[1], n_ctx=64)\n"
         "import llama_cpp; print(isinstance(llama, llama_cpp.Llama), os.environ['LLAMA_CPP_LIB_PATH'])"
     )
     assert python(code, small.target, **installed).split() == ["True", "theirs"]
@@ -74,7 +74,7 @@ def test_an_installed_copy_is_passed_over(engine, small, installed):
 
 def test_an_imported_copy_is_reported_and_kept(engine, small, installed):
     code = (
-        "import sys, llama_cpp; from dspark.cli.api import DsparkError, load_llama\n"
+        "import sys, llama_cpp; from dspark import DsparkError, load_llama\n"
         "try: load_llama(sys.argv[1])\n"
         "except DsparkError as error: print(error, sys.modules['llama_cpp'].__version__)"
     )
@@ -85,7 +85,7 @@ def test_an_imported_copy_is_reported_and_kept(engine, small, installed):
 def test_an_engine_without_libraries_leaves_nothing_half_imported(engine, small, tmp_path):
     (tmp_path / "llama-server").touch()
     code = (
-        "import sys; from dspark.cli.api import DsparkError, load_llama\n"
+        "import sys; from dspark import DsparkError, load_llama\n"
         "try: load_llama(sys.argv[1])\n"
         "except DsparkError as error: print(error, [name for name in sys.modules if 'llama_cpp' in name])"
     )

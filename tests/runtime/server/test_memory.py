@@ -10,17 +10,18 @@ import pytest
 import tiny
 from harness import dspark, refusal
 
+from dspark.cli.commands.description import describe
 from dspark.convert.conversion import convert
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import limits
 from dspark.runtime.host.backends import Backend, Gpu
-from dspark.runtime.launch.backend import on_cpu
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.settings import run_settings
+from dspark.runtime.placement.backend import on_cpu
 from dspark.runtime.server import memory
 from dspark.runtime.server.command import server_command
 from dspark.runtime.server.memory import count_fitting_together, crowding_warning, memory_needed
+from dspark.runtime.settings.run import run_settings
 
 CONTEXT, LIMIT = 65536, 131072
 
@@ -168,3 +169,12 @@ def test_a_mac_with_little_free_memory_gets_a_warning_and_not_a_refusal(engine, 
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=needed // 2, available=1000))
     with pytest.raises(DsparkError, match="is available"):
         on_cpu(launch, REPORTER)
+
+
+def test_show_and_a_start_give_the_same_figure_and_warning_on_a_mac(engine, long, monkeypatch, capsys):
+    launch = prepared(long)
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(memory, "available_memory", lambda: 1000)
+    capsys.readouterr()
+    assert describe(run_settings(str(long), ctx=CONTEXT)).memory.full_bytes == memory_needed(launch)
+    assert capsys.readouterr().err == f"{crowding_warning(launch)}\n"

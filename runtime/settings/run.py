@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch.config import RUN_SETTINGS, is_preset, load_settings, model_of
-from dspark.runtime.models.resolve import DEFAULT_MODEL, find_plain_model, takes_base
+from dspark.runtime.models.resolve import find_plain_model, takes_base
 from dspark.runtime.server.command import Flags, KvType
+from dspark.runtime.settings.layers import is_preset, load_settings, model_of
+from dspark.runtime.settings.table import DEFAULTS, RUN_SETTINGS, parse_settings
 
 AUTO_CONTEXT = 32768
 REPLY_TOKENS = 4096
@@ -18,16 +19,17 @@ LONGEST_CONTEXT = 2**20
 
 @dataclass(frozen=True)
 class RunSettings:
-    """The fields up to `idle` are named after their flags."""
+    """The fields up to `backend` are the settings of those names. A command chooses the others."""
 
-    model: str = DEFAULT_MODEL
-    draft: str | None = None
-    no_draft: bool = False
-    draft_length: str = "auto"
-    ctx: int | Literal["auto"] = "auto"
-    kv_type: KvType = KvType.auto
-    threads: int | None = None
-    backend: Backend = Backend.auto
+    model: str = DEFAULTS["model"]
+    base: str | None = DEFAULTS["base"]
+    draft: str | None = DEFAULTS["draft"]
+    no_draft: bool = DEFAULTS["no_draft"]
+    draft_length: str = DEFAULTS["draft_length"]
+    ctx: int | Literal["auto"] = DEFAULTS["ctx"]
+    kv_type: KvType = DEFAULTS["kv_type"]
+    threads: int | None = DEFAULTS["threads"]
+    backend: Backend = DEFAULTS["backend"]
     parallel: int = 1
     idle: int = 0
     origins: tuple[str, ...] = ()
@@ -47,8 +49,6 @@ class RunSettings:
     """The preset that named the model, whose name it then goes by."""
     defaults: Flags = field(default_factory=dict, hash=False)
     """For a server that answers other programs."""
-    base: str | None = None
-    """The checkpoint that the model is merged into, if it is an adapter."""
 
     def __post_init__(self) -> None:
         if self.draft and self.no_draft:
@@ -78,7 +78,6 @@ def with_base_for_adapters(runs: Sequence[RunSettings]) -> list[RunSettings]:
 
 def run_settings(model: str, **given: Any) -> RunSettings:
     """The run options that are given, and the settings for the others. `model` may be a preset."""
-    parsed = {name: RUN_SETTINGS[name].parse(value, f"--{name.replace('_', '-')}") for name, value in given.items()}
-    chosen = load_settings(model, RUN_SETTINGS, **parsed)
+    chosen = load_settings(model, RUN_SETTINGS, **parse_settings(given))
     chosen |= {name: model_of(chosen[name]) for name in ("base", "draft") if chosen.get(name)}
     return RunSettings(model_of(model), **chosen, preset=model.lower() if is_preset(model) else None)

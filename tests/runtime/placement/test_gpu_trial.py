@@ -16,15 +16,15 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import gpus
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch import gpu_trial, verdicts
-from dspark.runtime.launch.backend import built_gpu_engine
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.ranking import Ranking, load_ranking, save_ranking
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import start
 from dspark.runtime.measure.backends import remember_order
+from dspark.runtime.placement import gpu_trial, verdicts
+from dspark.runtime.placement.backend import built_gpu_engine
+from dspark.runtime.placement.ranking import Ranking, load_ranking, save_ranking
 from dspark.runtime.records import read_record
 from dspark.runtime.server.command import KvType
+from dspark.runtime.settings.run import RunSettings
 
 SCRIPT = """
 import http.server, os, pathlib, sys, time

@@ -12,8 +12,8 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.host.gpus import FOLDER, forget_devices, known_devices
-from dspark.runtime.launch.gpu_trial import gpu_split
-from dspark.runtime.launch.ranking import forget_rankings
+from dspark.runtime.placement.gpu_trial import gpu_split
+from dspark.runtime.placement.ranking import forget_rankings
 from dspark.runtime.records import read_record, write_record
 from dspark.runtime.server.command import Launch
 

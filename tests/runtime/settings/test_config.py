@@ -8,8 +8,19 @@ import pytest
 from harness import ROOT, dspark, refusal
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import RUN_SETTINGS, SETTINGS, load_settings, mcp_server_tables
-from dspark.runtime.launch.settings import RunSettings, run_settings
+from dspark.runtime.settings.file import mcp_server_tables
+from dspark.runtime.settings.layers import load_settings
+from dspark.runtime.settings.run import RunSettings, run_settings
+from dspark.runtime.settings.table import (
+    CHAT_SETTINGS,
+    DEFAULTS,
+    REPLY_SETTINGS,
+    RUN_SETTINGS,
+    SAMPLING,
+    SERVE_SETTINGS,
+    SETTINGS,
+    flag_name,
+)
 
 SAMPLE = ROOT / "tests/formats/config-v1.toml"
 
@@ -32,7 +43,7 @@ def test_a_file_saved_on_windows(config, encoding):
 
 def test_flags_win_over_variables_over_the_models_table_over_the_top(config, monkeypatch):
     assert run_settings("./m.gguf") == RunSettings("./m.gguf")
-    assert all(getattr(RunSettings, name) == setting.default for name, setting in RUN_SETTINGS.items())
+    assert all(getattr(RunSettings, name) == DEFAULTS[name] for name in RUN_SETTINGS)
     config.write_text("ctx = 100\n[models.m]\nctx = 200\n")
     assert [run_settings(model).ctx for model in ("other", "./m.gguf", "folder/m/", "owner/M")] == [100, 200, 200, 200]
     monkeypatch.setenv("DSPARK_CTX", "300")
@@ -139,3 +150,16 @@ def test_mcp_servers_are_kept_apart_from_the_settings(config):
     config.write_text("ctx = 99\n[mcpServers.Notes]\ncommand = 'notes'\nenv = {ctx = '1'}")
     assert mcp_server_tables() == {"Notes": {"command": "notes", "env": {"ctx": "1"}}}
     assert load_settings() == {"ctx": 99}
+
+
+@pytest.mark.parametrize(
+    ("command", "groups"),
+    [
+        ("chat", (REPLY_SETTINGS, SAMPLING, CHAT_SETTINGS)),
+        ("batch", (REPLY_SETTINGS, SAMPLING)),
+        ("serve", (SERVE_SETTINGS,)),
+    ],
+)
+def test_each_setting_is_an_option_of_its_commands(command, groups):
+    flags = set(re.findall(r"(?m)^  --([\w-]+)", dspark(command, "--help").stdout))
+    assert {flag_name(name) for group in (RUN_SETTINGS, *groups) for name in group} <= flags

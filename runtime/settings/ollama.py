@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.config import SAMPLING, SETTINGS
 from dspark.runtime.modelfile.header import Header
 from dspark.runtime.models.other_stores.lookup import ollama_model
+from dspark.runtime.settings.table import SAMPLING, SETTINGS
 
 SETTING_NAMES = {name: name for name in SAMPLING} | {
     "num_ctx": "ctx",

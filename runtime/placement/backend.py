@@ -10,11 +10,11 @@ from dspark.runtime.engine.gpu_build import build_for_gpu, is_compiled, require_
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, Gpu
 from dspark.runtime.host.gpus import best_device, known_devices
-from dspark.runtime.launch import gpu_trial
-from dspark.runtime.launch.gpu import listed_gpu, open_gpu
-from dspark.runtime.launch.ranking import load_ranking
-from dspark.runtime.launch.verdicts import Verdict, is_news, load_verdict, save_verdict
 from dspark.runtime.models.store import portable_gguf
+from dspark.runtime.placement import gpu_trial
+from dspark.runtime.placement.gpu import listed_gpu, open_gpu
+from dspark.runtime.placement.ranking import load_ranking
+from dspark.runtime.placement.verdicts import Verdict, is_news, load_verdict, save_verdict
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import KvType, Launch
 from dspark.runtime.server.memory import crowding_warning, fit_in_memory

@@ -19,15 +19,15 @@ from dspark.runtime.engine import gpu_toolchain
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host import gpus
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.launch import backend as policy
-from dspark.runtime.launch import verdicts
 from dspark.runtime.launch.prepare import prepare
-from dspark.runtime.launch.ranking import Ranking, load_ranking, save_ranking
-from dspark.runtime.launch.settings import RunSettings
 from dspark.runtime.launch.start import settle_backend, start
 from dspark.runtime.models.resolve import find_model
+from dspark.runtime.placement import backend as policy
+from dspark.runtime.placement import verdicts
+from dspark.runtime.placement.ranking import Ranking, load_ranking, save_ranking
 from dspark.runtime.server.command import Launch, router_command, server_command
 from dspark.runtime.server.process import Address, run_server
+from dspark.runtime.settings.run import RunSettings
 
 QUESTION = ("-p", "Hi", "--max-tokens", 4, "--ctx", 256)
 

@@ -9,7 +9,7 @@ from dspark.runtime.engine.gpu_build import build_for_gpu
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend, Gpu
 from dspark.runtime.host.gpus import Device, best_device, driver_output, find_devices
-from dspark.runtime.launch import gpu_trial
+from dspark.runtime.placement import gpu_trial
 from dspark.runtime.progress import Reporter
 
 DEVICE_PREFIXES = {Backend.vulkan: "Vulkan", Backend.cuda: "CUDA", Backend.hip: "ROCm", Backend.metal: "MTL"}
