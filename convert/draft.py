@@ -28,7 +28,8 @@ from dspark.runtime.modelfile.draft_match import (
     require_target,
     traits_of,
 )
-from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.modelfile.parts import parts_of
 from dspark.runtime.progress import Reporter
 
 CONFIDENCE = "confidence_head.proj"
@@ -82,14 +83,29 @@ class Target:
 
         header = read_header(path)
         require_target(path, header)
-        name = "output.weight" if "output.weight" in header.tensors else "token_embd.weight"
-        stored = header.tensors.get(name)
         return cls(
             str(path),
             traits_of(header),
             {key: value for key, value in header.fields.items() if key.startswith("tokenizer.")},
-            GgufWeights(path, name, stored) if stored and stored.type_id in BY_ID else None,
+            _stored_head(path, header),
         )
+
+
+def _stored_head(path: Path, header: Header) -> Weights | None:
+    """None if its values cannot be read here. The engine then lends the draft the target's own head."""
+    headers = {path: header} | {part: read_header(part) for part in parts_of(path)[1:]}
+    parts = {name: part for part, each in headers.items() for name in each.tensors}
+    name = "output.weight" if "output.weight" in parts else "token_embd.weight"
+    if name not in parts or "output.scale" in parts:
+        return None
+    if (stored := headers[parts[name]].tensors[name]).type_id not in BY_ID:
+        return None
+    head = GgufWeights(parts[name], name, stored)
+    try:
+        head.values(slice(0, 1))
+    except NotImplementedError:
+        return None
+    return head
 
 
 def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str | None) -> Plan:

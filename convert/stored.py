@@ -71,6 +71,10 @@ class StoredModel:
         return bool(self.architecture == DRAFT_ARCHITECTURE)
 
     @property
+    def header_bytes(self) -> int:
+        return min(stored.offset for stored in self.header.tensors.values())
+
+    @property
     def quantized_type(self) -> str | None:
         """The type of most of its quantized tensors, if it has any."""
         names = [weights.encoding.name for weights in self.weights.values() if weights.encoding.block > 1]

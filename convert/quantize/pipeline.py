@@ -132,7 +132,7 @@ class _Job:
 
     def write_w4(self, model: StoredModel, importance: Importance, head: Weights | None) -> None:
         outline = plan_w4(model, {}, Balance(), head)
-        require_room(self.output, _header_bytes(model) + sum(tensor.n_bytes for tensor in outline))
+        require_room(self.output, model.header_bytes + sum(tensor.n_bytes for tensor in outline))
         if n_fallbacks := count_fallbacks(outline):
             self.reporter.note(f"{n_fallbacks} tensors take a larger type: w4 needs matrices with widths of 256.")
         if model.is_draft and not head and HEAD not in model.weights:
@@ -149,7 +149,7 @@ class _Job:
         if model.is_draft:
             options += ["--tensor-type", "^markov_w=q8_0"]  # only a few rows are read per token
         # The engine's file is copied, to put its metadata in the order that a warm start needs.
-        require_room(self.output, 2 * (_header_bytes(model) + quantized_size(engine, model.path, file_type, options)))
+        require_room(self.output, 2 * (model.header_bytes + quantized_size(engine, model.path, file_type, options)))
 
         if imatrix := self.recipe.imatrix or self._calibrate(model):
             options += ["--imatrix", imatrix.absolute()]
@@ -189,7 +189,3 @@ class _Job:
         elif text := self._text(model):
             changes["quantize.imatrix.dataset"] = text[0].encode(errors="replace")
         write_gguf(self.output, model.architecture, model.fields(changes), tensors, title, self.reporter)
-
-
-def _header_bytes(model: StoredModel) -> int:
-    return min(stored.offset for stored in model.header.tensors.values())

@@ -51,7 +51,7 @@ def plan_w4(
     tensors = []
     for name, stored in model.weights.items():
         is_scaled = name in balance.columns or name in balance.rows
-        encoding = _encoding(model, stored) or (F32 if is_scaled else stored.encoding)
+        encoding = encoding_in_w4(model, stored) or (F32 if is_scaled else stored.encoding)
         is_kept = encoding == stored.encoding and not is_scaled
         tensors.append(
             PlannedTensor(name, stored if is_kept else SearchedWeights(stored, name, importance, balance), encoding)
@@ -69,7 +69,7 @@ def count_fallbacks(tensors: list[PlannedTensor]) -> int:
     return sum(not tensor.encoding.bits for tensor in tensors if PRODUCTS.fullmatch(tensor.name))
 
 
-def _encoding(model: StoredModel, weights: StoredWeights) -> Encoding | None:
+def encoding_in_w4(model: StoredModel, weights: StoredWeights) -> Encoding | None:
     """The type that a tensor takes, or None if it keeps its own."""
     name, width = weights.name, weights.shape[-1]
     if name == HEAD and model.is_draft:

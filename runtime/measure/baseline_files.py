@@ -13,7 +13,7 @@ from dspark.runtime.measure.baseline import Stock, known_flags
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import bits_per_weight
 from dspark.runtime.models.resolve import LocalSource, Source
-from dspark.runtime.models.store import convert_to, has_our_types
+from dspark.runtime.models.store import convert_to, has_our_types, stored_gguf
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import Launch
@@ -43,8 +43,9 @@ def stock_files(engine: Path, launch: Launch, reporter: Reporter = SILENT) -> tu
         return target_file, None
     draft = launch.draft_source or LocalSource(launch.draft.stem, launch.draft)
     is_ordinary = is_ordinary_draft(launch.draft)
-    if (draft.is_gguf or is_ordinary) and not has_our_types(launch.draft):
-        return target_file, launch.draft
+    given = stored_gguf(draft, reporter=reporter) if draft.is_gguf else launch.draft  # not its 4-bit form
+    if (draft.is_gguf or is_ordinary) and not has_our_types(given):
+        return target_file, given
     file_type = "q4_0" if is_ours or bits_per_weight(launch.target) < FEW_BITS else "q8_0"
     return target_file, _quantized(engine, draft, launch.draft, file_type, reporter, None if is_ordinary else target)
 

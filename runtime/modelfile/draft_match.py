@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.modelfile.header import Header, read_header
+from dspark.runtime.modelfile.header import FLOAT_TYPE_IDS, Header, read_header
 from dspark.runtime.modelfile.kinds import require_runnable
 from dspark.runtime.modelfile.parts import parts_of
 
@@ -100,6 +100,17 @@ def is_ordinary_draft(draft: Path) -> bool:
     """Whether it is a model that also answers alone. A file that cannot be read is left for the engine to report."""
     with suppress(DsparkError, OSError):
         return not is_dspark_draft(read_header(draft, brief=True))
+    return False
+
+
+def is_unrounded_draft(draft: Path) -> bool:
+    """Whether it is a DSpark draft with no quantized tensor. A file that cannot be read is not."""
+    with suppress(DsparkError, OSError):
+        header = read_header(draft, brief=True)
+        if is_dspark_draft(header) and header.fields.get("dspark.type", "f16") in ("f32", "f16", "bf16"):
+            tensors = header.tensors or read_header(draft).tensors
+            matrices = [tensor for tensor in tensors.values() if len(tensor.shape) > 1]
+            return "markov_w1.weight" in tensors and all(each.type_id in FLOAT_TYPE_IDS for each in matrices)
     return False
 
 

@@ -20,6 +20,10 @@ SKETCH_FORMAT_VERSION = 2
 """Only a draft with a sketch has this version. Other files stay at 1, so that earlier releases read them."""
 SKETCH, SKETCH_BASIS = SKETCH_TENSORS = "output.sketch", "output.sketch_basis"
 W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
+FLOAT_TYPE_IDS = 0, 1, 30
+"""F32, F16 and BF16."""
+TARGET_KEY, PAIR_KEY = "dspark.target_name", "dspark.pair"
+"""In the 4-bit form of a GGUF draft: whose head it has, and a hash of where the two files came from."""
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9

@@ -52,12 +52,12 @@ def _stored_for(argument: str, stored: list[Stored], lock: Lockfile, leaving: li
     if name in lock.pairs:
         found = _stored_for_pair(name, stored, lock, leaving)
     elif name in lock.checkpoints:
-        found = [item for item in stored if item.name == name and _is_pinned(item)]
+        found = [item for item in stored if (item.name == name and _is_pinned(item)) or item.made_for == name]
     elif os.path.exists(os.path.expanduser(argument)):
         place = path.resolve()
         found = [item for item in stored if item.path.resolve() == place]
         source = place.name if path.is_dir() else path.stem
-        found = found or [item for item in stored if not item.repo and item.name == source]
+        found = found or [item for item in stored if (not item.repo and item.name == source) or item.made_for == source]
         if not found:
             raise DsparkError(
                 f"dspark did not store {argument}, and has stored nothing for it.",
@@ -109,6 +109,8 @@ def _is_pinned(item: Stored) -> bool:
 
 def is_part_of(lock: Lockfile, pair_name: str, item: Stored) -> bool:
     pair = lock.pairs[pair_name]
+    if item.made_for not in (None, pair.target):
+        return False
     if pair.quantize and item.name == pair.target:
         return item.kind in (pair.quantize, CHECKPOINT, UNFINISHED, UNREADABLE)
     return item.name in (pair.target, pair.draft, pair.unquantized)

@@ -13,7 +13,7 @@ from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import ABANDONED_SECONDS
 from dspark.runtime.lockfile import Lockfile
-from dspark.runtime.modelfile.header import read_header
+from dspark.runtime.modelfile.header import TARGET_KEY, read_header
 from dspark.runtime.models import ownership
 from dspark.runtime.models.checksums import checksum_path, has_full_length, is_recorded
 from dspark.runtime.models.download_records import Download, recorded_downloads
@@ -38,6 +38,8 @@ class Stored:
     download: Download | None = None
     locks: tuple[Path, ...] = ()
     """Held by a process that is writing or reading it."""
+    made_for: str | None = None
+    """For the 4-bit form of a GGUF draft, its target's name."""
 
     @property
     def size(self) -> int:
@@ -87,7 +89,7 @@ def _model(file: Path, label: str, lock: Lockfile) -> Stored | None:
     repo = origin[1] if (origin := ORIGIN.fullmatch(source)) else None
     names = [name for name, pinned in lock.checkpoints.items() if pinned.repo == repo]
     name = next((name for name in names if label in (name, f"{name}-{kind}")), names[0] if names else repo or source)
-    return Stored(name, shown, file, (file,), repo)
+    return Stored(name, shown, file, (file,), repo, made_for=fields.get(TARGET_KEY))
 
 
 def downloads(lock: Lockfile) -> list[Stored]:

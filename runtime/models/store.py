@@ -1,5 +1,6 @@
 """GGUF files for sources: fetched and converted on first use, then kept under the home."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from dspark.runtime import paths
 from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import exclusive, short_hash
-from dspark.runtime.modelfile.header import FORMAT_VERSION, OUR_TYPE_IDS, read_header
+from dspark.runtime.modelfile.draft_match import check_files_match, is_unrounded_draft
+from dspark.runtime.modelfile.header import FORMAT_VERSION, OUR_TYPE_IDS, PAIR_KEY, TARGET_KEY, read_header
 from dspark.runtime.modelfile.parts import parts_of
-from dspark.runtime.models.checksums import checksum_path
+from dspark.runtime.models.checksums import checksum_path, is_intact, is_recorded
 from dspark.runtime.models.in_use import files_in_use
 from dspark.runtime.models.resolve import DemoDraft, LocalSource, Source, gguf_path
 from dspark.runtime.models.upkeep import ensure_stored, require_intact
@@ -79,7 +81,7 @@ def stored_gguf(
 
     default, output = (_place(source, kind, head, target) for kind in (None, file_type))
     may_be_default = file_type and (default.is_file() or not output.is_file())
-    if may_be_default and file_type == (_stored_type(default) or _default_type(source, reporter)):
+    if may_be_default and file_type == (_stored_field(default, "dspark.type") or _default_type(source, reporter)):
         output = default
 
     def make() -> None:
@@ -109,10 +111,53 @@ def stored_draft(
     draft: Source, target: Source, target_type: str | None = None, reporter: Reporter = SILENT, rereads: bool = False
 ) -> Path:
     """A DSpark draft is converted for its target. An ordinary model has the same file as when it runs alone."""
+    if draft.is_gguf and target_type in (None, "w4"):
+        return _fast_gguf_draft(draft, target, reporter, rereads)
     # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
     file_type = {"w4": None, "portable": "q8_0"}.get(target_type or "w4", target_type)
     its_target = target if _needs_target(draft, target, file_type, reporter) else None
     return stored_gguf(draft, file_type, None, its_target, reporter, rereads)
+
+
+def _fast_gguf_draft(draft: Source, target: Source, reporter: Reporter, rereads: bool) -> Path:
+    """The 4-bit form of a 16-bit DSpark draft, made for this target. Any other file runs as it is."""
+    from dspark.convert.versions import DRAFT_VERSION
+
+    output = _named(draft, "w4", short_hash(draft.key(), target.key(), DRAFT_VERSION, FORMAT_VERSION))
+    if output.is_file() and is_intact(output, rereads):
+        return output
+    if not is_unrounded_draft(original := stored_gguf(draft, reporter=reporter)):
+        return original
+    target_file = stored_gguf(target, reporter=reporter)
+    check_files_match(original, read_header(original, brief=True), target_file, read_header(target_file, brief=True))
+
+    def make() -> None:
+        from dspark.convert.quantize.gguf_draft import write_w4_draft
+
+        pair = short_hash(*(str(source.place or source.argument) for source in (draft, target)))
+        _free_outdated(output, pair)
+        labels = {"dspark.source": draft.origin, TARGET_KEY: target.name, PAIR_KEY: pair}
+        write_w4_draft(original, target_file, output, labels, reporter)
+
+    try:
+        return ensure_stored(output, make, [draft, target], reporter)
+    except (DsparkError, OSError) as error:
+        reporter.note(f"Warning: {draft.name} runs as it is, which is slower, as its 4-bit form failed. {error}")
+        return original
+
+
+def _free_outdated(output: Path, pair: str) -> None:
+    """Frees the 4-bit forms that were made before one of the pair's files changed, which nothing would find again."""
+    for file in output.parent.glob(f"{glob.escape(output.stem.rpartition('-')[0])}-*.gguf"):
+        if file != output and is_recorded(file) and _stored_field(file, PAIR_KEY) == pair:
+            _free_unless_in_use(_place(_file_source(file), "portable"))
+            _free_unless_in_use(file)
+
+
+def _free_unless_in_use(file: Path) -> None:
+    if file.is_file() and os.path.realpath(file) not in files_in_use():
+        file.unlink()
+        checksum_path(file).unlink(missing_ok=True)
 
 
 def is_stored(source: Source, target: Source | None = None) -> bool:
@@ -152,9 +197,7 @@ def _replacing(output: Path) -> Iterator[None]:
     """Frees the portable copy of an earlier file, which nothing would find again."""
     portable = _place(_file_source(output), "portable")
     yield
-    if portable.is_file() and os.path.realpath(portable) not in files_in_use():
-        portable.unlink()
-        checksum_path(portable).unlink(missing_ok=True)
+    _free_unless_in_use(portable)
 
 
 def _place(source: Source, file_type: str | None = None, head: str | None = None, target: Source | None = None) -> Path:
@@ -201,9 +244,9 @@ def _pinned_recipe(source: Source, file_type: str | None, head: str | None) -> "
     return Recipe(source.quantized_to)
 
 
-def _stored_type(path: Path) -> object:
+def _stored_field(path: Path, key: str) -> object:
     with suppress(OSError, DsparkError):
-        return read_header(path, brief=True).fields.get("dspark.type")
+        return read_header(path, brief=True).fields.get(key)
     return None
 
 
