@@ -37,6 +37,11 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["vulkan", "cuda", "hip"], help="run the GPU tests on a real one, not lavapipe")
 
 
+def pytest_configure():
+    # Every core has a worker, so the threads of NumPy and PyTorch would only spin. Workers inherit these.
+    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker, fixtures in (("engine", {"engine", "stock_simple"}), ("hub", {"smol"})):

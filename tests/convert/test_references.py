@@ -93,7 +93,7 @@ def test_logits_match_transformers(serve, tmp_path, file_type, head, changes, to
         logits = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32)(
             torch.tensor([PROMPT])
         ).logits
-    with serve(tmp_path / "out.gguf") as server:
+    with serve(tmp_path / "out.gguf", threads=2) as server:
         actual = server.log_probabilities(PROMPT, tiny.VOCAB)
     np.testing.assert_allclose(actual, logits[0, -1].log_softmax(-1), rtol=0, atol=tolerance)
 

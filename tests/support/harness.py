@@ -1,18 +1,23 @@
 """Running the command and the server, and reading what they write."""
 
+import atexit
+import functools
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import psutil
+from compiling import compile_library, compile_program  # noqa: F401
 
 from dspark.convert.encodings import BY_ID
 from dspark.runtime.modelfile.header import read_header
@@ -22,13 +27,34 @@ from dspark.runtime.server.process import LOOPBACK, Address, ServerProcess, clai
 ROOT = Path(__file__).parents[2]
 DSPARK = [sys.executable, "-P", "-c", "from dspark.cli.main import main; main()"]
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+FIRST_ENVIRONMENT = os.environ.copy()
+
+
+def start_variables(environment):
+    """Those that a process reads only when it starts."""
+    return {name: value for name, value in environment.items() if name.startswith(("PYTHON", "LANG", "LC_", "LD_"))}
+
+
+@functools.cache
+def forked_dspark():
+    """A command line that stands for DSPARK, and starts several times sooner."""
+    stack, program = ExitStack(), Path(__file__).with_name("fork_server.py")
+    atexit.register(stack.close)
+    address = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "socket")
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        command = [sys.executable, "-P", program, "serve", str(listener.fileno())]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "pass_fds": [listener.fileno()]}
+        stack.enter_context(subprocess.Popen(command, env=FIRST_ENVIRONMENT, **pipes))
+    return [sys.executable, "-IS", program, "ask", address]
 
 
 def dspark(*arguments, check=True, **options):
+    is_usual = start_variables(options.get("env", os.environ)) == start_variables(FIRST_ENVIRONMENT)
+    command = forked_dspark() if psutil.LINUX and is_usual and options.keys() <= {"env", "cwd"} else DSPARK
     if "input" not in options:
         options["stdin"] = subprocess.DEVNULL
     result = subprocess.run(
-        [*DSPARK, *map(str, arguments)], capture_output=True, encoding="utf-8", check=False, timeout=600, **options
+        [*command, *map(str, arguments)], capture_output=True, encoding="utf-8", check=False, timeout=600, **options
     )
     assert "Traceback" not in result.stderr, result.stderr
     assert (result.returncode == 0) == check, result.stderr
@@ -125,18 +151,12 @@ def as_vector(listed, vocabulary):
 
 
 @contextmanager
-def serving(engine, log_folder, target, draft=None, *extra, **settings):
-    launch = Launch("test", target, draft, extra=tuple(map(str, extra)), engine=engine, **settings)
+def serving(engine, log_folder, target, draft=None, *extra, threads=1, **settings):
+    """One thread is the default, since every core has a worker, and threads that share a core wait for each other."""
+    launch = Launch("test", target, draft, threads=threads, extra=tuple(map(str, extra)), engine=engine, **settings)
     address = Address(port=claim_port(LOOPBACK, 0))
     with run_server(server_command(launch), address, log_folder / f"{address.port}.log") as process:
         yield Server(process)
-
-
-def compile_library(output, sources, flags=()):
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-shared", "-fPIC", *flags, *sources, "-o", output]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return output
 
 
 def key_paths(value, prefix=""):

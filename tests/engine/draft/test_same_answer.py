@@ -28,7 +28,8 @@ def servers(request, serve):
     pair = request.getfixturevalue(request.param)
     with ExitStack() as stack:
         plain = stack.enter_context(serve(pair.target, threads=1, context=512))
-        drafting = (serve(pair.target, pair.draft, draft_length=n, parallel=2, context=512) for n in LENGTHS)
+        settings = {"threads": 2, "parallel": 2, "context": 512}
+        drafting = (serve(pair.target, pair.draft, draft_length=n, **settings) for n in LENGTHS)
         yield [plain, *map(stack.enter_context, drafting)]
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 from draft_log import DRAFTED, PROMPT
-from harness import ROOT, dspark
+from harness import ROOT, compile_program, dspark
 
 from dspark.convert import sketch
 from dspark.convert.conversion import convert
@@ -61,7 +61,7 @@ def test_the_engines_estimates_match_the_reference(tmp_path, variant):
             pytest.skip("needs an Arm processor, or the packages that .ci/run installs")
     folder, program = ROOT / "patches/overlay/src", tmp_path / "sketch"
     sources = [folder / "dspark/draft/sketch.cpp", ROOT / "tests/native/sketch.cpp"]
-    subprocess.run([*compiler, "-std=c++17", "-O2", f"-I{folder}", *sources, "-o", program], check=True)
+    compile_program(program, [*compiler, "-std=c++17", "-O2", f"-I{folder}", *sources])
 
     rng, n_blocks = np.random.default_rng(0), 11
     for width, n_rows in ((256, 7), (144, 5), (128, 2)):

@@ -1,11 +1,12 @@
 """The HIP kernels compile for AMD's laptop chips and RDNA 4. test_gpu_kernels.py runs the same source on the CPU."""
 
 import re
-import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 from gpu_fixtures import TOOLS, hip_compiler
-from harness import ROOT
+from harness import ROOT, compile_program
 
 from dspark.runtime.engine.source import patch_series
 
@@ -21,9 +22,8 @@ def compiled(patched, source, target, *flags):
     command += [
         f"-I{folder}" for folder in (ROOT / "tests/native", TOOLS / "hip/include", ggml / "include", ggml / "src")
     ]
-    result = subprocess.run([*command, patched / source, "-o", "-"], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr[-3000:]
-    return result.stdout
+    with tempfile.TemporaryDirectory() as folder:
+        return compile_program(Path(folder, "out.s"), [*command, patched / source]).read_text()
 
 
 def test_the_upstream_files_that_we_change_compile_and_find_what_they_call(patched):

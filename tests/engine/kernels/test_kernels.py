@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 import numpy as np
 import pytest
-from harness import ROOT, compile_library
+from harness import ROOT, compile_library, compile_program
 
 from dspark.convert import blocks
 from dspark.convert.encodings import BY_NAME, Q8_0
@@ -81,8 +81,7 @@ def load(tmp_path_factory):
             if not is_possible and not os.environ.get("CI"):
                 pytest.skip(f"{variant} needs such a processor, or the packages that .ci/run installs")
             if (key := tuple(compiler)) not in programs:
-                subprocess.run([*compiler, "-std=c++17", *INCLUDES, *SOURCES, "-o", folder / variant], check=True)
-                programs[key] = folder / variant
+                programs[key] = compile_program(folder / variant, [*compiler, "-std=c++17", *INCLUDES, *SOURCES])
             runner = subprocess.Popen([*emulator, programs[key]], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             runners[variant] = stack.enter_context(runner)
             assert runner.stdout.readline().decode().strip() == variant.split()[0]

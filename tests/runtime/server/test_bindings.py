@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -13,7 +12,6 @@ import tiny
 from harness import compile_library
 
 from dspark import DsparkError, load_llama
-from dspark.runtime.engine.source import patch_source
 from dspark.runtime.server.bindings import import_bindings
 
 PROMPT = [0, 17, 80, 200, 45, 9]
@@ -93,12 +91,9 @@ def test_an_engine_without_libraries_leaves_nothing_half_imported(engine, small,
     assert "do not load on the engine" in output and output.endswith("[]\n")
 
 
-def test_patches_leave_the_bound_structs_as_they_are(engine, upstream, tmp_path):
+def test_patches_leave_the_bound_structs_as_they_are(engine, upstream, patched, tmp_path):
     """A compiler lays out each struct from the patched header, and must agree with ctypes on every field."""
-    tree = tmp_path / "patched"
-    shutil.copytree(upstream, tree, ignore=shutil.ignore_patterns("*.gguf", "docs", "node_modules"))
-    patch_source(tree)
-    header = (tree / "include" / "llama.h").read_text(encoding="utf-8")
+    header = (patched / "include" / "llama.h").read_text(encoding="utf-8")
     # Upstream's bindings lag behind this one struct, which is for training, so it is held to upstream's header.
     training = re.search(
         r"struct llama_opt_params \{.*?\};", (upstream / "include" / "llama.h").read_text("utf-8"), re.DOTALL
@@ -116,5 +111,5 @@ def test_patches_leave_the_bound_structs_as_they_are(engine, upstream, tmp_path)
 
     checks = [f'static_assert({expression} == {value}, "{expression}");' for expression, value in layout.items()]
     (tmp_path / "layout.cpp").write_text("\n".join(['#include "llama.h"', *checks]))
-    includes = ["-I", tree / "include", "-I", tree / "ggml" / "include"]
+    includes = ["-I", patched / "include", "-I", patched / "ggml" / "include"]
     compile_library(tmp_path / "layout.so", [tmp_path / "layout.cpp"], includes)
