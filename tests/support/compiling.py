@@ -53,3 +53,8 @@ def compile_program(output, command):
 
 def compile_library(output, sources, flags=()):
     return compile_program(output, [COMPILER, "-std=c++17", "-shared", "-fPIC", *flags, *sources])
+
+
+def has_simde():
+    probe, command = b"#include <simde/x86/avx512.h>\n", [COMPILER, "-E", "-x", "c++", "-"]
+    return not subprocess.run(command, input=probe, capture_output=True, check=False).returncode

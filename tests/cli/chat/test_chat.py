@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -47,10 +46,10 @@ def test_history_survives_an_interrupted_reply(engine, demo, chats):
         (server,) = psutil.Process(terminal.process.pid).children()
         terminal.type("Explain photosynthesis in detail.\r")
         terminal.expect(r"detail\.\n.{20}")
-        pressed = time.monotonic()
+        server.suspend()  # the chat must not wait for it
         terminal.type(CTRL_C)
         assert "tokens/s" not in terminal.expect(r"detail\.\n.*\[stopped\]")[0]
-        assert time.monotonic() - pressed < 1
+        server.resume()
 
         # What so small a model answers depends on where its reply was cut, so the history is read instead.
         terminal.at_prompt().enter("What is my name?")

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import tiny
+from compiling import has_simde
 from draft_log import DRAFTED, PROMPT
 from harness import ROOT, compile_program, dspark
 
@@ -53,8 +54,12 @@ def test_a_head_with_dead_rows_and_columns_gives_finite_estimates():
 @pytest.mark.parametrize("variant", ["avx2", "avx512vbmi", "neon"])
 def test_the_engines_estimates_match_the_reference(tmp_path, variant):
     compiler, emulator = [os.environ.get("CXX", "c++")], []
+    if variant != "neon" and platform.machine() not in ("x86_64", "AMD64"):
+        pytest.skip("needs a compiler for x86")
     if variant != "neon" and variant not in processor_features().split():
-        pytest.skip(f"needs a processor with {variant}")
+        compiler += ["-w", f"-I{ROOT}/tests/native/simde-intrinsics"]
+        if not (os.environ.get("CI") or has_simde()):
+            pytest.skip(f"needs a processor with {variant}, or the packages that .ci/run installs")
     if variant == "neon" and platform.machine() not in ("arm64", "aarch64"):
         compiler, emulator = ["aarch64-linux-gnu-g++", "-static"], ["qemu-aarch64"]
         if not (os.environ.get("CI") or (shutil.which(compiler[0]) and shutil.which(emulator[0]))):
