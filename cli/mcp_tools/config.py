@@ -10,8 +10,7 @@ import msgspec
 
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.schemas import parse_json
-from dspark.runtime.settings.file import config_path, mcp_server_tables
-from dspark.runtime.settings.layers import MCP_SERVERS
+from dspark.runtime.settings.file import MCP_SERVERS, config_path, mcp_server_tables
 from dspark.runtime.text import read_text
 
 SPELLINGS = {"alwaysAllow": "allow", "autoApprove": "allow", "transport": "type", "transportType": "type"}
