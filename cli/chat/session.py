@@ -93,7 +93,7 @@ class Session:
         return sizes
 
     def can_use_tools(self) -> bool:
-        return bool(self.properties().get("chat_template_caps", {}).get("supports_tools", True))
+        return self.connect()[1].client.has_tools()
 
     def ask(self, content: str, earlier: Conversation | None = None, attempt: int = 0) -> None:
         """Sends a message after `earlier`, which is by default the whole conversation, and shows the reply.

@@ -1,5 +1,6 @@
 """Runs a benchmark within a time budget: servers take turns, and every sample is returned as data."""
 
+import json
 import math
 import statistics
 import tempfile
@@ -35,7 +36,8 @@ PROMPT_TOKENS = (32, 512)
 SYSTEM_TOKENS = (256, 2000)
 TEMPLATE_TOKENS = 64
 """Room for what a chat template adds."""
-FULL_PASS = 5
+CHARACTERS_PER_TOKEN = 4
+FULL_PASS = 7
 """Replies are cut so that this many prompts, one of each shipped kind, fit the time."""
 
 
@@ -105,6 +107,10 @@ class Measurement:
     prompt_tokens: int = 0
     restart: Restart | None = None
     notes: list[str] = field(default_factory=list)
+    has_tools: bool = True
+
+    def can_ask(self, prompt: Prompt) -> bool:
+        return self.has_tools or not prompt.tools
 
     @property
     def default(self) -> Runner:
@@ -138,11 +144,13 @@ class Bench:
 
         with _started(runners, START_SHARE * seconds) as servers:
             clients = {runner: server.client for runner, server in servers.items()}
+            for measurement in found:
+                self._check_tools(measurement, clients[measurement.default])
             warm = [timed_reply(client, WARM_UP, REPLY_TOKENS[0], ignore_eos=True) for client in clients.values()]
             prompt_tokens = _time_prompts(clients, warm, context, PROMPT_SHARE * seconds)
             warm += [peer.timed_reply(WARM_UP, REPLY_TOKENS[0]) for entry in entries for peer in entry.peers]
             deadline = began + seconds * (1 - RESTART_SHARE * restarts)
-            reply_tokens = self.reply_tokens or _fitting_reply(runners, warm, deadline - time.monotonic())
+            reply_tokens = self.reply_tokens or _fitting_reply(runners, warm, self.prompts, deadline - time.monotonic())
             self._race(found, clients, reply_tokens, deadline)
             for measurement in found:
                 measurement.reply_tokens, measurement.prompt_tokens = reply_tokens, prompt_tokens
@@ -169,6 +177,19 @@ class Bench:
             found.notes += found.trial.failures
         return found
 
+    def _check_tools(self, measurement: Measurement, client: Client) -> None:
+        measurement.has_tools = client.has_tools()
+        skipped = sum(not measurement.can_ask(prompt) for prompt in self.prompts)
+        if skipped == len(self.prompts):
+            raise DsparkError(
+                f"Every prompt has tools, and the chat template of {measurement.entry.launch.name} has none.",
+                "Name another model, or other prompts.",
+            )
+        if skipped:
+            measurement.notes.append(
+                f"Its chat template has no tools, so the prompts with tools were skipped ({skipped})."
+            )
+
     def _race(
         self, found: Sequence[Measurement], clients: Mapping[Runner, Client], tokens: int, deadline: float
     ) -> None:
@@ -184,7 +205,8 @@ class Bench:
                 if question.temperature == TEMPERATURES[0] and has_enough and is_late:
                     break
                 for measurement, reasons in zip(found, skipped, strict=True):
-                    reasons += _take_turns(measurement.runners, clients, number, question, tokens)
+                    if measurement.can_ask(question.prompt):
+                        reasons += _take_turns(measurement.runners, clients, number, question, tokens)
                     for peer in measurement.peers if number in measurement.default.replies else ():
                         peer.ask(number, question, tokens)
                 spent = (time.monotonic() - began) / max(deadline - began, 1)
@@ -281,11 +303,13 @@ def _time_prompts(clients: Mapping[Runner, Client], warm: Sequence[Reply], conte
     return tokens
 
 
-def _fitting_reply(runners: Sequence[Runner], warm: Sequence[Reply], seconds: float) -> int:
+def _fitting_reply(runners: Sequence[Runner], warm: Sequence[Reply], prompts: Sequence[Prompt], seconds: float) -> int:
     """The longest replies with which every kind of prompt still gets its turn."""
-    reading = sum(TEMPLATE_TOKENS / statistics.median(runner.prompt_speeds) for runner in runners)
+    characters = statistics.mean(len(json.dumps([each.messages, each.tools], ensure_ascii=False)) for each in prompts)
+    prompt_tokens = TEMPLATE_TOKENS / 2 + characters / CHARACTERS_PER_TOKEN
+    reading = sum(prompt_tokens / statistics.median(runner.prompt_speeds) for runner in runners)
     seconds_per_token = sum(1 / reply.speed for reply in warm if reply.is_timed)
-    writing = (seconds / FULL_PASS - reading) / len(TEMPERATURES)
+    writing = seconds / FULL_PASS / len(TEMPERATURES) - reading
     return clamp(0.9 * writing / seconds_per_token, REPLY_TOKENS) if seconds_per_token else REPLY_TOKENS[0]
 
 

@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.measure.baseline_tuning import WARM_UP
 from dspark.runtime.measure.prompts import Question
-from dspark.runtime.measure.timing import FEWEST_TOKENS, SETTINGS, Reply
+from dspark.runtime.measure.timing import FEWEST_TOKENS, SETTINGS, Reply, text_of
 
 OWN_COLUMNS = ("plain", "draft", "lookup", "stock")
 EXTENSIONS = {key: SETTINGS[key] for key in ("min_p", "chat_template_kwargs")}
@@ -42,7 +42,7 @@ class Peer:
         return f"DSPARK_PEER_KEY_{re.sub(r'[^A-Z0-9]', '_', self.name.upper())}"
 
     def timed_reply(self, question: Question, tokens: int) -> Reply:
-        body = {"model": self.model, "messages": question.prompt.messages, "max_tokens": tokens, "seed": question.seed}
+        body = question.prompt.fields | {"model": self.model, "max_tokens": tokens, "seed": question.seed}
         body |= {"temperature": question.temperature, "top_p": SETTINGS["top_p"]} | self.extensions
         body |= {"stream": True, "stream_options": {"include_usage": True}}
 
@@ -52,7 +52,7 @@ class Peer:
             for chunk in self._chunks(response):
                 # Some servers send the role before they have read the prompt, so only text starts the clock.
                 choices = chunk.get("choices") or []
-                if piece := "".join(map(_text_of, choices)):
+                if piece := "".join(map(text_of, choices)):
                     text += piece
                     arrivals.append(time.perf_counter())
                 count = (chunk.get("usage") or {}).get("completion_tokens", count)
@@ -107,11 +107,6 @@ class Peer:
                 f"The peer {self.name} did not answer at {self.url}{route} as OpenAI's API does.",
                 "Give the base URL that an OpenAI client would use.",
             ) from error
-
-
-def _text_of(choice: dict[str, Any]) -> str:
-    delta = choice.get("delta") or {}
-    return str(delta.get("reasoning_content") or delta.get("reasoning") or "") + str(delta.get("content") or "")
 
 
 def parse_peers(given: Sequence[str]) -> list[Peer]:

@@ -5,18 +5,20 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.text import read_text
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+"""Version 2 adds a prompt's `schema` and `tools`."""
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 PROMPT_KEYS = ("prompt", "question", "text", "turns")
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1a]+|(?:#|//|```).*)*")
 """What may stand between JSON values: spaces, commas, comments, code fences and byte-order marks."""
 
 Message = dict[str, Any]
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,25 @@ class Record:
     def kind(self) -> str:
         kind = str(self.fields.get("kind") or self.fields.get("category") or "")
         return "".join(filter(str.isprintable, " ".join(kind.lower().split()))) or "own"
+
+    @property
+    def version(self) -> str:
+        return str(self.fields.get("dspark_version", 1))
+
+    @property
+    def schema(self) -> dict[str, Any] | None:
+        return self._added("schema", dict, "a JSON Schema")
+
+    @property
+    def tools(self) -> list[Any] | None:
+        return self._added("tools", list, "a list of tools in OpenAI's form")
+
+    def _added(self, key: str, kind: type[Value], wanted: str) -> Value | None:
+        """In a file of version 1 the key may mean something else, as the schema of a database does."""
+        value = self.fields.get(key)
+        if value is not None and not isinstance(value, kind) and self.version != "1":
+            raise self.wrong(f'"{key}" is not {wanted}', "Write it as JSON, and not as text in quotes.")
+        return value if isinstance(value, kind) else None
 
     @property
     def messages(self) -> list[Message]:
@@ -85,7 +106,8 @@ def _record(place: str, value: Any) -> Record:
     value = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
     fields = value if isinstance(value, dict) else {"prompt": value}
     record = Record(place, {key.strip().lower(): item for key, item in fields.items()})
-    version = record.fields.get("dspark_version", RECORD_VERSION)
-    if version not in (RECORD_VERSION, str(RECORD_VERSION)):
-        raise record.wrong(f"it has version {version}, and this dspark reads {RECORD_VERSION}", "Upgrade dspark.")
+    if record.version not in map(str, range(1, RECORD_VERSION + 1)):
+        raise record.wrong(
+            f"it has version {record.version}, and this dspark reads up to {RECORD_VERSION}", "Upgrade dspark."
+        )
     return record

@@ -5,8 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dspark.runtime.measure.prompt_files import Message, read_records
+from dspark.runtime.schemas import response_format
 
 SHIPPED_PROMPTS = Path(__file__).with_name("data") / "prompts.jsonl"
 TEMPERATURES = (0, 1)
@@ -17,6 +19,14 @@ ENOUGH_PROMPTS = 12
 class Prompt:
     kind: str
     messages: list[Message]
+    schema: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Its part of a request."""
+        rules = {} if self.schema is None else {"response_format": response_format(self.schema)}
+        return {"messages": self.messages} | rules | ({"tools": self.tools} if self.tools else {})
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ def load_prompts(path: Path | None) -> list[Prompt]:
     """The prompts with their kinds alternating, so that a run which ends early has still seen each kind."""
     by_kind: dict[str, list[Prompt]] = {}
     for record in read_records(path or SHIPPED_PROMPTS, "prompts"):
-        by_kind.setdefault(record.kind, []).append(Prompt(record.kind, record.messages))
+        by_kind.setdefault(record.kind, []).append(Prompt(record.kind, record.messages, record.schema, record.tools))
     return [prompt for row in itertools.zip_longest(*by_kind.values()) for prompt in row if prompt]
 
 

@@ -38,7 +38,8 @@ def _model(measurement: Measurement, first: Measurement, asked: Sequence[Questio
     greedy = [number for number in plain.replies if asked[number].temperature == 0]
     same = sum(plain.replies[number].text == default.replies[number].text for number in greedy)
     answered = {asked[number].prompt.kind for number in plain.replies}
-    missed = [kind for kind in dict.fromkeys(question.prompt.kind for question in asked) if kind not in answered]
+    kinds = dict.fromkeys(question.prompt.kind for question in asked if measurement.can_ask(question.prompt))
+    missed = [kind for kind in kinds if kind not in answered]
 
     peers = [each for each in measurement.peers if each.replies]
     baselines = {"plain": plain} if default is not plain else {}

@@ -52,7 +52,7 @@ def _task(record: Record) -> Task:
         re.compile(expected.get("pattern", ""))
     except (re.error, TypeError) as error:
         raise record.wrong(f'"pattern" is not a regular expression ({error})', "Use Python's syntax.") from error
-    tools, call = record.fields.get("tools"), expected.get("call")
+    tools, call = record.tools, expected.get("call")
     if call is not None and not (
         isinstance(call, dict) and "name" in call and isinstance(call.get("arguments", {}), dict) and tools
     ):

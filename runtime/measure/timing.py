@@ -53,15 +53,15 @@ class Reply:
 
 
 def timed_reply(client: Client, question: Question, tokens: int, **fields: Any) -> Reply:
-    body = SETTINGS | {"messages": question.prompt.messages, "temperature": question.temperature}
-    body |= {"seed": question.seed, "max_tokens": tokens} | fields
+    body = SETTINGS | question.prompt.fields | {"temperature": question.temperature}
+    # With the cache, the engine would draft a prompt that is asked again from its earlier reply.
+    body |= {"seed": question.seed, "max_tokens": tokens, "cache_prompt": False} | fields
     rounds_before, accepted_before = _draft_counters(client)
 
     text, first, timings = "", None, dict[str, Any]()
     began = time.perf_counter()
     for chunk in client.stream(CHAT, body):
-        for choice in chunk.get("choices", []):
-            text += (choice["delta"].get("reasoning_content") or "") + (choice["delta"].get("content") or "")
+        text += "".join(map(text_of, chunk.get("choices", [])))
         if first is None and chunk.get("choices"):  # it comes with the first token, even one that has no text
             first = time.perf_counter()
         timings = chunk.get("timings", timings)
@@ -78,6 +78,15 @@ def timed_reply(client: Client, question: Question, tokens: int, **fields: Any) 
         rounds - rounds_before,
         tuple(count - accepted_before.get(position, 0) for position, count in sorted(accepted.items())),
     )
+
+
+def text_of(choice: dict[str, Any]) -> str:
+    """All that a streamed choice adds to a reply: thinking, the answer, and the names and arguments of calls."""
+    delta = choice.get("delta") or {}
+    calls = [call.get("function") or {} for call in delta.get("tool_calls") or ()]
+    parts = [delta.get("reasoning_content") or delta.get("reasoning"), delta.get("content")]
+    parts += [call.get(key) for call in calls for key in ("name", "arguments")]
+    return "".join(map(str, filter(None, parts)))
 
 
 def first_token(client: Client, messages: list[Message]) -> tuple[float, dict[str, Any]]:

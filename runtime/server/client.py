@@ -94,6 +94,10 @@ class Client:
             except (OSError, http.client.HTTPException):
                 return False
 
+    def has_tools(self) -> bool:
+        """Whether the model's chat template shows it the tools of a request."""
+        return bool(self.call("/props").get("chat_template_caps", {}).get("supports_tools", True))
+
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
         """One JSON reply. With a body, the request is a POST."""
         with self._response(route, body) as response:

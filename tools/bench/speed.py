@@ -2,7 +2,7 @@
 
     python tools/bench/speed.py FOLDER [--json docs/speed.json] [--rival ENGINE]
 
-FOLDER gets 5 GB of twins. The servers take turns, at the default sampling, and acceptance is simulated.
+FOLDER gets 6 GB of twins. The servers take turns, at the default sampling, and acceptance is simulated.
 """
 
 import argparse
@@ -21,12 +21,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from twin import TARGET, VENDOR_RATES, write_q4_k_m_twin, write_twin
+from twin import TARGET, VENDOR_RATES, write_bf16_draft, write_q4_k_m_twin, write_twin
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build
+from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
+from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting
 from dspark.runtime.measure.prompts import Prompt, Question
 from dspark.runtime.measure.stats import Ratio, tokens_per_round
@@ -35,6 +37,7 @@ from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
 from dspark.runtime.server.process import run_server
+from dspark.runtime.settings.run import RunSettings
 
 # By tokens a round: the vendor's figures at temperatures 1 and 0, and sampled prose. Their spread is our guess.
 ACCEPTANCE = {
@@ -44,7 +47,8 @@ ACCEPTANCE = {
 }
 STOCK_DRAFT = StockSetting("draft-dspark", 3)
 STOCK_PLAIN = ("stock Q4_0", "stock Q4_K_M")
-READERS = (*STOCK_PLAIN, "draft at 4.05", "rival, draft at 4.05")
+VENDORS_PAIR = "Q4_K_M with a BF16 GGUF draft at 4.05"
+READERS = (*STOCK_PLAIN, VENDORS_PAIR, "draft at 4.05", "rival, draft at 4.05")
 PROMPT_TOKENS = 256
 GREETING = Prompt("chat", [{"role": "user", "content": "Hi"}])
 
@@ -99,10 +103,22 @@ def chat_start(target: Path, draft: Path) -> float:
     return 1 / seconds
 
 
+def use_home(home: Path | str, engine: Path) -> None:
+    os.environ.update(DSPARK_HOME=str(home), DSPARK_ENGINE=str(engine), DSPARK_CONFIG=os.devnull)
+
+
+def vendors_pair(folder: Path, layers: int, engine: Path) -> Launch:
+    """Q4_K_M and a BF16 GGUF draft, prepared as for any command. The draft's 4-bit form is kept under FOLDER."""
+    use_home(folder / "home", engine)
+    target, draft = str(write_q4_k_m_twin(folder, layers)), str(write_bf16_draft(folder, layers))
+    extra = (RATES, ACCEPTANCE["4.05"])
+    return prepare(RunSettings(target, draft=draft, ctx=DEFAULT_CONTEXT, backend=Backend.cpu, extra=extra), REPORTER)
+
+
 @contextmanager
 def no_stored_costs(engine: Path) -> Iterator[None]:
     with tempfile.TemporaryDirectory() as home:
-        os.environ.update(DSPARK_HOME=home, DSPARK_ENGINE=str(engine), DSPARK_CONFIG=os.devnull)
+        use_home(home, engine)
         yield
 
 
@@ -125,6 +141,7 @@ def main() -> None:
         "stock Q4_K_M": replace(stock, target=write_q4_k_m_twin(folder, layers)).command(PLAIN),
         "stock, draft at 4.05": replace(stock, extra=(RATES, ACCEPTANCE["4.05"])).command(STOCK_DRAFT),
     }
+    vendors = vendors_pair(folder, layers, plain.engine)
     results: dict[str, Any] = {}
     with no_stored_costs(plain.engine):
         commands["no draft"] = server_command(plain)
@@ -132,6 +149,7 @@ def main() -> None:
             commands[f"draft at {name}"] = server_command(replace(plain, draft=draft, extra=(RATES, rates)))
         always = replace(plain, draft=draft, draft_length="7", extra=(RATES, ",".join("1" * 7)))
         commands["every token accepted"] = server_command(always)
+        commands[VENDORS_PAIR] = server_command(vendors)
         if arguments.rival:
             rival = replace(plain, engine=arguments.rival.absolute())
             drafted = replace(rival, draft=draft, extra=(RATES, ACCEPTANCE["4.05"]))
@@ -143,6 +161,10 @@ def main() -> None:
                 for name, command in commands.items()
             }
             results["writing, tokens/s"] = race(clients, turns, arguments.tokens)
+            speeds = {
+                name: results["writing, tokens/s"]["rows"][name]["turns"] for name in ("draft at 4.05", VENDORS_PAIR)
+            }
+            results["writing from the vendor's kind of files, tokens/s"] = compared(speeds, ["draft at 4.05"])
             readers = {name: partial(prompt_speed, clients[name], PROMPT_TOKENS) for name in READERS if name in clients}
             results["reading, tokens/s"] = compared(by_turns(turns, readers), STOCK_PLAIN)
 
@@ -158,7 +180,7 @@ def main() -> None:
     for title, result in results.items():
         print(f"{title}, over {result['baseline']}")
         for name, row in result["rows"].items():
-            print(f"  {name:24}{row['median']:8.2f}{row['ratio']['median']:6.2f}x")
+            print(f"  {name:40}{row['median']:8.2f}{row['ratio']['median']:6.2f}x")
     if arguments.json:
         report = {"version": 1, "machine": machine, "layers": layers, "tokens": arguments.tokens, "results": results}
         rounded = json.loads(json.dumps(report), parse_float=lambda number: round(float(number), 3))

@@ -5,6 +5,7 @@ python tools/bench/twin.py FOLDER [--layers N]
 
 import argparse
 import zlib
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ import numpy as np
 from dspark.convert import sketch
 from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.config import Config
-from dspark.convert.encodings import BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
+from dspark.convert.encodings import BF16, BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
 from dspark.convert.transformer import Dimensions
-from dspark.convert.weights import Weights
+from dspark.convert.weights import ComputedVector, Weights
 from dspark.convert.writer import PlannedTensor, write_gguf
 from dspark.runtime.console import REPORTER
 
@@ -50,7 +51,7 @@ class RandomWeights(Weights):
 
     def encode(self, rows: slice, encoding: Encoding) -> Bytes:
         encoded = self._random_k_quant(encoding) if encoding in (Q4_K, Q6_K) else super().encode(rows, encoding)
-        blocks = encoded.reshape(len(encoded), -1, encoding.block_bytes)
+        blocks = encoded.reshape(len(encoded), -1, encoding.row_bytes(max(encoding.block, 32)))
         n_rows, n_blocks = rows.stop - rows.start, blocks.shape[1]
         picks = np.random.default_rng(rows.start).integers(0, len(blocks), (n_rows, n_blocks))
         mixed: Bytes = blocks[picks, np.arange(n_blocks)].reshape(n_rows, -1)
@@ -106,6 +107,31 @@ def _write_target(path: Path, size: Dimensions, usual: Encoding, others: dict[st
     write_gguf(path, "llama", fields, _tensors(shapes, usual, others), f"Writing {path.name}", REPORTER)
 
 
+def _write_draft(
+    path: Path, target: Dimensions, usual: Encoding, others: dict[str, Encoding], added: Sequence[PlannedTensor] = ()
+) -> None:
+    size = replace(target, layers=min(target.layers, DRAFT_LAYERS))
+    taps = sorted({max(1, tap * target.layers // TARGET.layers) for tap in TAPS})
+    shapes: dict[str, tuple[int, ...]] = {
+        "fc": (size.width, size.width * len(taps)),
+        "conf_proj": (1, size.width + RANK),
+    }
+    shapes |= dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
+    shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(size, True)
+    fields = size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
+    fields |= _tokenizer(size) | {"tokenizer.ggml.mask_token_id": MASK % size.vocabulary}
+    write_gguf(path, "dflash", fields, [*_tensors(shapes, usual, others), *added], f"Writing {path.name}", REPORTER)
+
+
+def write_bf16_draft(folder: Path, layers: int) -> Path:
+    """The draft as the vendor's GGUF file has it: in BF16, with neither a head nor a sketch."""
+    draft = folder / f"twin-draft-{layers}-{TARGET.vocabulary}-bf16.gguf"
+    if not draft.exists():
+        bias = PlannedTensor("conf_proj.bias", ComputedVector("bias", np.zeros(1, np.float32)), F32)
+        _write_draft(draft, replace(TARGET, layers=layers), BF16, {}, [bias])
+    return draft
+
+
 def write_q4_k_m_twin(folder: Path, layers: int) -> Path:
     """The target in the mix of types that the vendor's GGUF file has."""
     target, eighth = folder / f"twin-target-{layers}-{TARGET.vocabulary}-q4_k_m.gguf", layers // 8
@@ -122,26 +148,19 @@ def write_twin(
     """The target and the draft, in the types that dspark or llama.cpp's Q4_0 gives them. Files that exist are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     size = replace(TARGET, layers=layers, vocabulary=vocabulary)
-    draft_size = replace(size, layers=min(layers, DRAFT_LAYERS))
     usual, table = Q4_0 if is_stock else W4, (size.vocabulary, size.width)
     target, draft = (folder / f"twin-{role}-{layers}-{vocabulary}-{usual.name}.gguf" for role in ("target", "draft"))
     draft = draft if has_sketch else draft.with_stem(f"{draft.stem}-unsketched")
 
     if not target.exists():
         _write_target(target, size, usual, {"output": Q6_K} if is_stock else {"output": W6, "token_embd": Q8_0})
-    if not draft.exists():
-        taps = sorted({max(1, tap * layers // TARGET.layers) for tap in TAPS})
-        markov = dict.fromkeys(["markov_w1", "markov_w2"], (size.vocabulary, RANK))
-        shapes: dict[str, tuple[int, ...]] = {"fc": (size.width, size.width * len(taps))}
-        shapes |= {"conf_proj": (1, size.width + RANK), **markov}
-        shapes |= {"enc.output_norm": (size.width,), "output_norm": (size.width,)} | _layers(draft_size, True)
-        shapes |= {} if is_stock else {"output": table}
-        tensors = _tensors(shapes, usual, {"conf_proj": F32} | ({} if is_stock else dict.fromkeys(markov, Q8_0)))
-        if has_sketch and not is_stock and sketch.HeadSketch.suits(*table):
-            tensors += RandomSketch(RandomWeights("output", table)).tensors()
-        fields = draft_size.fields("dflash") | {"dflash.block_size": 7, "dflash.target_layers": taps}
-        fields |= _tokenizer(size) | {"tokenizer.ggml.mask_token_id": MASK % vocabulary}
-        write_gguf(draft, "dflash", fields, tensors, f"Writing {draft.name}", REPORTER)
+    if not draft.exists() and is_stock:
+        _write_draft(draft, size, usual, {"conf_proj": F32})
+    elif not draft.exists():
+        head = RandomWeights("output", table)
+        added = [PlannedTensor("output.weight", head, usual)]
+        added += RandomSketch(head).tensors() if has_sketch and sketch.HeadSketch.suits(*table) else []
+        _write_draft(draft, size, usual, {"conf_proj": F32, "markov_w1": Q8_0, "markov_w2": Q8_0}, added)
     return target, draft
 
 
@@ -152,4 +171,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     for stock in (False, True):
         print(*write_twin(arguments.folder, stock, arguments.layers), sep="\n")
-    print(write_q4_k_m_twin(arguments.folder, arguments.layers))
+    for write in (write_q4_k_m_twin, write_bf16_draft):
+        print(write(arguments.folder, arguments.layers))

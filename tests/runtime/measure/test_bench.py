@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import scripted
 from harness import ROOT, dspark, key_paths, read_tensors, refusal, wait_until_gone
 
 from dspark.convert.conversion import convert
@@ -17,13 +18,14 @@ from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting, known_fl
 from dspark.runtime.measure.baseline_files import stock_files
 from dspark.runtime.measure.baseline_tuning import Trial, trial_speed
 from dspark.runtime.measure.bench import Bench, Entry
-from dspark.runtime.measure.prompts import load_prompts
+from dspark.runtime.measure.prompts import Prompt, Question, load_prompts
 from dspark.runtime.measure.timing import Reply
 from dspark.runtime.modelfile.header import SKETCH_TENSORS, read_header
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.progress import SILENT
 from dspark.runtime.server import arguments
-from dspark.runtime.server.command import Launch
+from dspark.runtime.server.command import Launch, server_command
+from dspark.runtime.server.process import run_server
 
 FORMATS = ROOT / "tests/formats"
 QUICK = ("--threads", 1, "--ctx", 512, "--seconds", 0)
@@ -153,6 +155,31 @@ def test_two_models_with_the_users_prompts(engine, small, tmp_path, home):
     assert not any("restart" in line for line in lines)
 
 
+def test_a_schema_reaches_the_engine_and_tools_need_a_template_that_has_them(engine, small, tmp_path):
+    with_tools = (FORMATS / "prompts-v2.jsonl").read_text().splitlines()[1]
+    fixed = {"kind": "schema", "prompt": "Go.", "schema": {"const": "only this long sentence"}}
+    (prompts := tmp_path / "prompts.jsonl").write_text(f"{with_tools}\n{json.dumps(fixed)}")
+    entry = Entry(Launch("m", small.target, context=512, threads=1, engine=engine))
+    (found,) = Bench(load_prompts(prompts), SILENT, 64, 0).run([entry], 0)
+    assert [json.loads(reply.text) for reply in found.default.replies.values()] == ["only this long sentence"] * 2
+    assert found.notes == ["Its chat template has no tools, so the prompts with tools were skipped (1)."]
+    assert len({reply.prompt_tokens for reply in found.default.replies.values()}) == 1  # the second reused nothing
+
+    prompts.write_text(with_tools)
+    assert "Every prompt has tools" in refusal("bench", small.target, "--prompts", prompts, *QUICK)
+
+
+def test_a_tool_call_is_timed_as_a_reply(engine, upstream, tmp_path):
+    scripted.write_scripted(tmp_path / "model", scripted.minicpm5_2b_template(upstream))
+    convert(tmp_path / "model", tmp_path / "model.gguf")
+    prompt = load_prompts(FORMATS / "prompts-v2.jsonl")[1]
+    with run_server(server_command(Launch("m", tmp_path / "model.gguf", threads=1, engine=engine))) as server:
+        assert server.client.has_tools()
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}}  # its script begins with a thought
+        reply = timing.timed_reply(server.client, Question(prompt, 0, 1), 32, **thinking)
+    assert reply.is_timed and reply.text.replace(" ", "").endswith('get_time{"city":"Oslo"}')
+
+
 def test_models_that_do_not_fit_together_follow_one_another(engine, small, monkeypatch):
     monkeypatch.setenv("DSPARK_MEMORY", "500MB")
     reporter = type(SILENT)()
@@ -204,6 +231,6 @@ def test_a_reply_is_timed_from_its_first_token_even_if_that_has_no_text(monkeypa
 
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(timing, "_draft_counters", lambda client: (0, {}))
-    question = SimpleNamespace(prompt=SimpleNamespace(messages=[]), temperature=0, seed=1)
+    question = Question(Prompt("chat", []), 0, 1)
     reply = timing.timed_reply(SimpleNamespace(stream=stream), question, 5)
     assert (reply.wait, reply.speed) == (1, 1)

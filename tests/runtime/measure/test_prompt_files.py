@@ -56,7 +56,9 @@ def test_text_may_begin_with_a_bracket(tmp_path):
         (b'{"prompt": "a"}\n{"title": "b"}\n', "line 2: there is no prompt"),
         (b'[{"prompt": "a"}, 7]', "item 2: there is no prompt"),
         (b'{"messages": "a"}', "not a list of messages"),
-        (b'{"prompt": "a", "dspark_version": 2}', "Upgrade dspark"),
+        (b'{"prompt": "a", "dspark_version": 3}', "Upgrade dspark"),
+        (b'{"prompt": "a", "dspark_version": 2, "schema": "{}"}', '"schema" is not a JSON Schema'),
+        (b'{"prompt": "a", "dspark_version": 2, "tools": {}}', '"tools" is not a list'),
         ('{"prompt": "天空"}'.encode("gbk"), "Save it as UTF-8"),
         (b"GGUF\3\0\0\0", "Save it as UTF-8"),
     ],
@@ -85,9 +87,23 @@ def test_version_1_files():
     assert all(task.is_solved_by(reply, [call]) for task, reply in zip(tasks, replies, strict=True))
 
 
+def test_version_2_files_carry_a_schema_or_tools():
+    with_schema, with_tools = (prompt.fields for prompt in load_prompts(FORMATS / "prompts-v2.jsonl"))
+    assert with_schema["response_format"]["json_schema"]["schema"]["required"] == ["name", "age"]
+    assert with_tools["tools"][0]["function"]["name"] == "get_time"
+    assert "tools" not in with_schema and "response_format" not in with_tools
+
+
+def test_a_version_1_file_may_mean_something_else_by_schema(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "Count the books.", "schema": "CREATE TABLE books (title)"}')
+    assert load_prompts(tmp_path / "a.jsonl")[0].fields.keys() == {"messages"}
+
+
 def test_kinds_alternate_and_a_short_list_comes_round_again():
     shipped = load_prompts(None)
-    assert {prompt.kind for prompt in shipped[:5]} == {"chat", "code", "math", "edit", "chinese"}
+    assert {prompt.kind for prompt in shipped[:7]} == {"chat", "code", "math", "edit", "chinese", "schema", "tools"}
+    assert {len(prompt.schema["required"]) for prompt in shipped if prompt.kind == "schema"} == {7}
+    assert all(prompt.tools for prompt in shipped if prompt.kind == "tools")
     assert len(questions(shipped)) == 2 * len(shipped)
     assert len({(question.temperature, question.seed) for question in questions(shipped[:1])}) == 24
 

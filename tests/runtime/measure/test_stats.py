@@ -19,7 +19,7 @@ from dspark.runtime.modelfile.footprint import bytes_per_step
 from dspark.runtime.modelfile.header import read_header
 from dspark.runtime.server.command import Launch
 
-ASKED = questions(load_prompts(None))
+ASKED = questions([prompt for prompt in load_prompts(None) if not (prompt.schema or prompt.tools)])
 EDITS = [number for number, question in enumerate(ASKED) if question.prompt.kind == "edit"]
 
 
