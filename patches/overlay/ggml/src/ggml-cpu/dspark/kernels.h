@@ -52,44 +52,4 @@ void quantize_inputs(const product & p, int64_t token, const float * values, int
 
 void multiply_rows(const product & p, int64_t row_begin, int64_t row_end);
 
-//
-// Attention (SIMD only)
-//
-
-constexpr int SPAN_KEYS = 128;  // keys that are weighed together; spans are merged in order
-
-enum class cache_type { f16, q8_0 };
-
-// The query heads that share one KV head, for a run of tokens. Strides are in bytes.
-struct attention {
-    const char *    queries;
-    size_t          query_token_stride;
-    size_t          query_head_stride;
-    const char *    keys;
-    size_t          key_stride;
-    const char *    values;
-    size_t          value_stride;
-    const char *    mask;   // F16 [n_tokens][n_columns]
-    size_t          mask_stride;
-    const int32_t * cells;  // the cache cell of each column; null if they are the same
-    int             n_columns;
-    int             n_tokens;
-    int             n_heads;
-    int             head_size;  // a multiple of 32
-    float           scale;
-    char *          outputs;    // [n_tokens][n_heads][head_size]
-    size_t          output_token_stride;
-    cache_type      key_type;
-    cache_type      value_type;
-};
-
-size_t attention_scratch_bytes(const attention & a);
-size_t attention_partial_bytes(const attention & a);
-
-void attend(const attention & a, char * scratch);
-
-// The same bits as attend(), from several threads: each takes one part, then each merges some queries.
-void attend_part(const attention & a, char * scratch, float * partials, int part, int n_parts);
-void attend_merge(const attention & a, float * partials, int part, int n_parts);
-
 }  // namespace dspark

@@ -1,7 +1,7 @@
 // Maps ggml's matrix products onto the kernels, and shares the work among the threads.
 //
-// ggml puts a barrier after every node, which costs more the more cores there are. So products that share an input run
-// as one chain with the norm before them and the sum or activation after them. The results are the same bits.
+// Each phase costs time to hand out, and more the more cores there are. So products that share an input run as one
+// fusion with the norm before them and the sum or activation after them. The results are the same bits.
 #include "nodes.h"
 #include "ops.h"
 #include "vec.h"
@@ -12,9 +12,13 @@ namespace dspark {
 
 namespace {
 
-constexpr int MAX_PRODUCTS = 3;  // Q, K and V
+constexpr int MAX_PRODUCTS = 3;         // Q, K and V
 
-struct chain {
+constexpr int64_t LEAST_PANELS = 2;     // in a task, since each starts with cold memory
+constexpr int64_t MOST_PANELS  = 64;    // which bounds what a thread that loses its core has wasted
+constexpr int64_t LEAST_INPUTS = 4096;  // values that a task rounds
+
+struct fusion {
     ggml_tensor * norm                   = nullptr;  // an RMS norm, which the products' input scales
     ggml_tensor * products[MAX_PRODUCTS] = {};
     int           n_products             = 0;
@@ -43,7 +47,7 @@ bool is_scaled_norm(const ggml_cgraph * graph, int index) {
            scales->type == GGML_TYPE_F32 && scales->ne[0] == norm->ne[0] && ggml_is_contiguous(scales);
 }
 
-bool combines(const ggml_tensor * node, const chain & c) {
+bool combines(const ggml_tensor * node, const fusion & c) {
     const ggml_tensor *a = node->src[0], *b = node->src[1], *first = c.products[0], *second = c.products[1];
     if (!is_dense_like(node, first) || !is_dense_like(a, first) || !is_dense_like(b, first)) {
         return false;
@@ -56,7 +60,7 @@ bool combines(const ggml_tensor * node, const chain & c) {
            ((a == first && b == second) || (a == second && b == first));
 }
 
-bool find_chain(node_cursor & nodes, chain & c) {
+bool find_fusion(node_cursor & nodes, fusion & c) {
     const ggml_tensor * inputs = nullptr;
     if (nodes.peek() && is_scaled_norm(nodes.graph, nodes.next_index())) {
         c.norm = nodes.take();
@@ -77,20 +81,16 @@ bool find_chain(node_cursor & nodes, chain & c) {
     return c.n_products > 1 || (c.n_products == 1 && (c.norm || c.combined));
 }
 
-product product_of(const ggml_compute_params * params, const chain & c, int index) {
+product product_of(const node_worker & w, const fusion & c, int index) {
     const ggml_tensor * weights = c.products[index]->src[0];
-    return { c.type,
-             static_cast<const char *>(weights->data),
-             weights->nb[1],
-             weights->ne[1],
-             weights->ne[0],
-             ggml_nrows(c.inputs()),
-             aligned_work(params),
-             floats_of(c.products[index]) };
+    return { c.type,         static_cast<const char *>(weights->data),
+             weights->nb[1], weights->ne[1],
+             weights->ne[0], ggml_nrows(c.inputs()),
+             w.shared,       floats_of(c.products[index]) };
 }
 
-void round_inputs(const ggml_compute_params * params, const chain & c) {
-    const product p      = product_of(params, c, 0);
+void round_inputs(node_worker & w, const fusion & c) {
+    const product p      = product_of(w, c, 0);
     ggml_tensor * inputs = c.inputs();
     const auto    row    = [&](int64_t token) {
         const int64_t plane = token / inputs->ne[1];
@@ -99,24 +99,15 @@ void round_inputs(const ggml_compute_params * params, const chain & c) {
             plane % inputs->ne[2] * inputs->nb[2] + plane / inputs->ne[2] * inputs->nb[3]);
     };
 
-    if (c.norm) {
-        // each thread rounds the tokens that ggml gave it to normalise
-        ggml_compute_forward_rms_norm_mul_fused(params, c.norm, inputs);
-        for (int64_t token = params->ith; token < p.n_tokens; token += params->nth) {
+    w.share(p.n_tokens, { ceil_div(LEAST_INPUTS, p.width), p.n_tokens }, [&](int64_t begin, int64_t end) {
+        for (int64_t token = begin; token < end; ++token) {
+            if (c.norm) {
+                const ggml_compute_params one_row = w.params_for(token, p.n_tokens);
+                ggml_compute_forward_rms_norm_mul_fused(&one_row, c.norm, inputs);
+            }
             quantize_inputs(p, token, row(token), 0, p.width);
         }
-        return;
-    }
-    const int64_t per_token = ceil_div(p.width, 256);
-    const int64_t n_pieces  = per_token * p.n_tokens;
-    for (int64_t piece = n_pieces * params->ith / params->nth, end = n_pieces * (params->ith + 1) / params->nth;
-         piece < end;) {
-        const int64_t token = piece / per_token;
-        const int64_t first = piece % per_token;
-        const int64_t count = std::min(per_token - first, end - piece);
-        quantize_inputs(p, token, row(token), first * 256, std::min(p.width, (first + count) * 256));
-        piece += count;
-    }
+    });
 }
 
 void combine_rows(const ggml_tensor * node, int64_t begin, int64_t end) {
@@ -126,8 +117,8 @@ void combine_rows(const ggml_tensor * node, int64_t begin, int64_t end) {
     }
 }
 
-void compute_chain(const ggml_compute_params * params, const chain & c) {
-    round_inputs(params, c);
+void compute_products(node_worker & w, const fusion & c) {
+    round_inputs(w, c);
 
     // Panels are numbered through all products. Those that are combined share their numbers instead.
     int64_t first_panel[MAX_PRODUCTS] = {}, n_panels = 0;
@@ -136,24 +127,52 @@ void compute_chain(const ggml_compute_params * params, const chain & c) {
         n_panels       = first_panel[i] + ceil_div(c.products[i]->ne[0], PANEL_ROWS);
     }
 
-    // Every task starts with cold memory, so few are better; but cores differ, and all should end together.
-    // Each thread's first task is most of its share, and small ones even out the rest.
-    const int64_t large   = std::max<int64_t>(1, n_panels * 3 / 4 / params->nth);
-    const int64_t small   = std::max<int64_t>(1, large / 12);
-    const int64_t n_small = ceil_div(std::max<int64_t>(0, n_panels - large * params->nth), small);
-    const auto    row_of  = [&](int64_t task, int i) {
-        const int64_t n_large = std::min<int64_t>(task, params->nth);
-        const int64_t panel   = n_large * large + (task - n_large) * small - first_panel[i];
-        return std::clamp<int64_t>(panel * PANEL_ROWS, 0, c.products[i]->ne[0]);
+    const auto row_of = [&](int64_t panel, int i) {
+        return std::clamp<int64_t>((panel - first_panel[i]) * PANEL_ROWS, 0, c.products[i]->ne[0]);
     };
-    share(params, params->nth + n_small, [&](int64_t task) {
-        for (int i = 0; i < c.n_products; ++i) {
-            multiply_rows(product_of(params, c, i), row_of(task, i), row_of(task + 1, i));
-        }
+    const auto combine = [&](int64_t begin, int64_t end) {
         if (c.combined) {
-            combine_rows(c.combined, row_of(task, 0), row_of(task + 1, 0));
+            combine_rows(c.combined, row_of(begin, 0), row_of(end, 0));
         }
-    });
+    };
+
+    if (w.n_threads == 1 || ggml_nrows(c.inputs()) > STEP_TOKENS) {
+        w.share(n_panels, { LEAST_PANELS, n_panels }, [&](int64_t begin, int64_t end) {
+            for (int i = 0; i < c.n_products; ++i) {
+                multiply_rows(product_of(w, c, i), row_of(begin, i), row_of(end, i));
+            }
+            combine(begin, end);
+        });
+        return;
+    }
+
+    // Calls use(part, outputs, stride) with each product's rows in the task, as a product that writes to the scratch.
+    const auto for_parts = [&](int64_t begin, int64_t end, auto use) {
+        float * own = reinterpret_cast<float *>(w.scratch);
+        for (int i = 0; i < c.n_products; ++i) {
+            product part = product_of(w, c, i);
+            part.weights += row_of(begin, i) * part.row_bytes;
+            part.n_rows  = row_of(end, i) - row_of(begin, i);
+            part.outputs = own;
+            if (part.n_rows > 0) {
+                use(part, floats_of(c.products[i]) + row_of(begin, i), c.products[i]->ne[0]);
+            }
+            own += part.n_rows * part.n_tokens;
+        }
+    };
+    w.share_with_takeover(
+        n_panels, { LEAST_PANELS, c.combined ? MOST_PANELS / c.n_products : MOST_PANELS },
+        [&](int64_t begin, int64_t end) {
+            for_parts(begin, end, [](const product & part, float *, int64_t) { multiply_rows(part, 0, part.n_rows); });
+        },
+        [&](int64_t begin, int64_t end) {
+            for_parts(begin, end, [](const product & part, float * outputs, int64_t stride) {
+                for (int64_t token = 0; token < part.n_tokens; ++token) {
+                    std::copy_n(part.outputs + token * part.n_rows, part.n_rows, outputs + token * stride);
+                }
+            });
+            combine(begin, end);
+        });
 }
 
 }  // namespace
@@ -178,25 +197,32 @@ std::optional<weight_type> product_type(const ggml_tensor * op) {
     }
     const bool repacked = weights->extra != nullptr;
     const bool fits     = ggml_is_matrix(weights) && weights->nb[0] == ggml_type_size(weights->type) &&
-                      inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) && ggml_is_contiguous(op);
+                          inputs->type == GGML_TYPE_F32 && inputs->nb[0] == sizeof(float) && ggml_is_contiguous(op);
     return has_product(type) && fits && !repacked ? std::optional(type) : std::nullopt;
 }
 
-size_t product_work_bytes(const ggml_tensor * op, weight_type type) {
-    return ALIGNMENT + product_input_bytes(type, op->src[1]->ne[0], ggml_nrows(op->src[1]));
+work_bytes product_work_bytes(const ggml_tensor * op, weight_type type) {
+    const int64_t n_tokens = ggml_nrows(op->src[1]);
+    return { product_input_bytes(type, op->src[1]->ne[0], n_tokens),
+             sizeof(float) * MOST_PANELS * PANEL_ROWS * std::min(n_tokens, STEP_TOKENS) };
 }
 
-void compute_product(const ggml_compute_params * params, ggml_tensor * op, weight_type type) {
-    compute_chain(params, { nullptr, { op }, 1, nullptr, type });
+void compute_product(node_worker & w, ggml_tensor * op, weight_type type) {
+    compute_products(w, { nullptr, { op }, 1, nullptr, type });
 }
 
-bool compute_product_chain(const ggml_compute_params * params, node_cursor & nodes) {
+bool starts_fusion(node_cursor nodes) {
+    fusion c;
+    return find_fusion(nodes, c);
+}
+
+bool compute_fusion(node_worker & w, node_cursor & nodes) {
     node_cursor ahead = nodes;
-    chain       c;
-    if (!find_chain(ahead, c)) {
+    fusion      c;
+    if (!find_fusion(ahead, c)) {
         return false;
     }
-    compute_chain(params, c);
+    compute_products(w, c);
     nodes = ahead;
     return true;
 }

@@ -4,30 +4,45 @@
 #include "ggml-cpu-impl.h"
 #include "ggml-impl.h"
 #include "kernels.h"
+#include "threads/worker.h"
 
+#include <algorithm>
 #include <optional>
 
 namespace dspark {
 
 constexpr size_t ALIGNMENT = 64;
 
-inline char * aligned_work(const ggml_compute_params * params) {
-    return reinterpret_cast<char *>(GGML_PAD(reinterpret_cast<uintptr_t>(params->wdata), ALIGNMENT));
-}
+// A batch of up to this many tokens is a step, whose phases are short enough to need worker::share_with_takeover().
+constexpr int64_t STEP_TOKENS = 32;
+
+// What a node needs of ggml's work buffer: bytes that all threads share, and bytes for each one alone.
+struct work_bytes {
+    size_t shared, scratch;
+
+    size_t buffer_for(int n_threads) const {
+        return 2 * std::max(shared, n_threads * GGML_PAD(scratch, ALIGNMENT)) + 4 * ALIGNMENT;
+    }
+};
+
+// A worker with its parts of the work buffer. Its scratch lies in the same place for all nodes, in the upper half,
+// because a thread whose task was taken over goes on writing there while the others compute later nodes.
+class node_worker : public worker {
+  public:
+    char * shared;
+    char * scratch;
+
+    explicit node_worker(const ggml_compute_params * params);
+
+    // Makes ggml's own code compute one part of a node.
+    ggml_compute_params params_for(int part, int n_parts) const;
+
+  private:
+    const ggml_compute_params * params;
+};
 
 inline int64_t ceil_div(int64_t a, int64_t b) {
     return (a + b - 1) / b;
-}
-
-// Calls work(0) to work(n_tasks - 1), each on the first thread that is free. Starts with a barrier.
-template <typename Work> void share(const ggml_compute_params * params, int64_t n_tasks, Work work) {
-    if (params->ith == 0) {
-        ggml_threadpool_chunk_set(params->threadpool, params->nth);
-    }
-    ggml_barrier(params->threadpool);
-    for (int64_t task = params->ith; task < n_tasks; task = ggml_threadpool_chunk_add(params->threadpool, 1)) {
-        work(task);
-    }
 }
 
 // Steps through the nodes that compute something.
@@ -53,16 +68,27 @@ struct node_cursor {
     ggml_tensor * take() { return graph->nodes[last = next_index()]; }
 };
 
+// Whether the node is a product, attention or a small node that we compute.
+bool is_ours(const ggml_tensor * op);
+
 std::optional<weight_type> product_type(const ggml_tensor * op);
-size_t                     product_work_bytes(const ggml_tensor * op, weight_type type);
-void                       compute_product(const ggml_compute_params * params, ggml_tensor * op, weight_type type);
+work_bytes                 product_work_bytes(const ggml_tensor * op, weight_type type);
+void                       compute_product(node_worker & w, ggml_tensor * op, weight_type type);
 
 // Takes and computes the products that come next, with the nodes around them. False unless that is several nodes.
-bool compute_product_chain(const ggml_compute_params * params, node_cursor & nodes);
+bool compute_fusion(node_worker & w, node_cursor & nodes);
+bool starts_fusion(node_cursor nodes);
 
 // SIMD only.
-bool   has_attention(const ggml_tensor * op);
-size_t attention_work_bytes(const ggml_tensor * op, int n_threads);
-void   compute_attention(const ggml_compute_params * params, const ggml_tensor * op);
+bool       has_attention(const ggml_tensor * op);
+work_bytes attention_work_bytes(const ggml_tensor * op);
+void       compute_attention(node_worker & w, const ggml_tensor * op);
+
+bool       is_small_node(const ggml_tensor * op);
+work_bytes small_node_work_bytes(const ggml_tensor * op, int n_threads);
+void       compute_small_node(node_worker & w, ggml_tensor * op);
+
+// Takes and computes the next node, which is a small one. Tiny ones after it join it in one task.
+void compute_small_nodes(node_worker & w, node_cursor & nodes);
 
 }  // namespace dspark
