@@ -27,8 +27,17 @@ endforeach()
 
 dspark_add_sources(llama             src          "dspark/*.cpp")
 dspark_add_sources(llama-common      common       "dspark/*.cpp")
-dspark_add_sources(server-context    tools/server "dspark/guards/*.cpp" "dspark/prompt/*.cpp" "dspark/reply/*.cpp" "dspark/slots/*.cpp")
-dspark_add_sources(llama-server-impl tools/server "dspark/apis/*.cpp")
+dspark_add_sources(server-context    tools/server "dspark/guards/*.cpp" "dspark/hooks/*.cpp" "dspark/prompt/*.cpp" "dspark/reply/*.cpp" "dspark/slots/*.cpp")
+dspark_add_sources(llama-server-impl tools/server "dspark/apis/*.cpp" "dspark/http/*.cpp" "dspark/router/*.cpp")
+
+if (TARGET cpp-httplib)
+    # curl -d sends JSON as a form, so only the limit for all bodies applies. And a client that is cut off while it sends
+    # never reads why it was refused.
+    get_target_property(definitions cpp-httplib COMPILE_DEFINITIONS)
+    list(FILTER definitions EXCLUDE REGEX "^CPPHTTPLIB_FORM_URL_ENCODED_PAYLOAD_MAX_LENGTH=")
+    list(APPEND definitions CPPHTTPLIB_FORM_URL_ENCODED_PAYLOAD_MAX_LENGTH=0 CPPHTTPLIB_UNREAD_PAYLOAD_MAX_LENGTH=67108864)
+    set_target_properties(cpp-httplib PROPERTIES COMPILE_DEFINITIONS "${definitions}")
+endif()
 
 include(${CMAKE_CURRENT_LIST_DIR}/dspark-optimize.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/dspark-runtime.cmake)

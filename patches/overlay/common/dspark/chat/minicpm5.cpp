@@ -25,10 +25,10 @@ common_chat_params with_minicpm5_calls(common_chat_params data, const autoparser
         { COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN, "<function"                                    },
         { COMMON_GRAMMAR_TRIGGER_TYPE_PATTERN, minicpm5::CODE_MARK + std::string("<function") }
     };
-    data.grammar_lazy = asked.is_free_text();
-    data.grammar      = minicpm5::reply_grammar(asked);
-    data.parse = [asked = std::make_shared<const minicpm5::reply_rules>(std::move(asked))](const std::string & text,
-                                                                                           bool is_partial) {
+    data.grammar_lazy       = asked.is_free_text();
+    data.grammar            = minicpm5::reply_grammar(asked);
+    data.parser.replacement = [asked = std::make_shared<const minicpm5::reply_rules>(std::move(asked))](
+                                  const std::string & text, bool is_partial) {
         return minicpm5::read_reply(*asked, text, is_partial);
     };
     return data;

@@ -76,11 +76,11 @@ bool block_drafter::extend(std::vector<model_draft> & drafts, int n_tokens) {
     const llama_token mask = llama_vocab_mask(llama_model_get_vocab(llama_get_model(ctx)));
 
     batch.clear();
-    for (const auto & [seq, request, proposal] : drafts) {
+    for (const auto & [seq, request, proposal, sampler] : drafts) {
         if (!context.flush(seq, request->pos0)) {
             return false;
         }
-        chain.announce(seq, block_size, next_draw(request->sampler));
+        chain.announce(seq, block_size, next_draw(sampler));
         for (int row = 0; row < block_size; ++row) {
             batch.add(row == 0 ? request->id_last : mask, request->pos0 + row, seq, true);
         }
@@ -90,8 +90,8 @@ bool block_drafter::extend(std::vector<model_draft> & drafts, int n_tokens) {
     }
 
     int first_row = 0;
-    for (auto & [seq, request, proposal] : drafts) {
-        draw_settings draw     = next_draw(request->sampler);
+    for (auto & [seq, request, proposal, sampler] : drafts) {
+        draw_settings draw     = next_draw(sampler);
         llama_token   previous = request->id_last;
 
         for (int row = 0; row < n_tokens && (request->n_max < 0 || row < request->n_max); ++row, ++draw.position) {

@@ -1,6 +1,7 @@
 #include "rounds.h"
 
 #include "log.h"
+#include "sampling.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -152,7 +153,7 @@ void round_runner::draft(draft_requests & requests) {
             continue;
         }
         score(seq, request);
-        drafts.push_back({ seq, &request, {} });
+        drafts.push_back({ seq, &request, {}, common_sampler_get(facts[seq].sampler) });
         depth += request.pos0;
 
         round_offer & offer = offers.emplace_back();

@@ -142,7 +142,7 @@ bool small_model::extend(std::vector<model_draft> & drafts, int n_tokens) {
     }
 
     for (const auto & [draft, row] : outputs) {
-        draw_settings draw = next_draw(draft->request->sampler);
+        draw_settings draw = next_draw(draft->sampler);
         draw.position += n_drafted;
         const draw_guess guess = guess_draw(llama_get_logits_ith(ctx, row), n_vocab, draw);
         if (guess.token == LLAMA_TOKEN_NULL) {

@@ -13,6 +13,7 @@ struct model_draft {
     llama_seq_id                            seq;
     const common_speculative_draft_params * request;
     token_proposal                          proposal;  // starts empty
+    const llama_sampler *                   sampler;   // the target's chain, whose noise the draft shares
 };
 
 // A method returns false if the model failed to run. The source is then never called again.

@@ -1,26 +1,25 @@
-// Our rounds as llama.cpp's speculative implementations. Included by speculative.cpp, which keeps their base.
-template <typename Model, common_speculative_type TYPE>
-struct common_speculative_impl_scheduled final : public common_speculative_impl {
-    dspark::round_runner rounds;
+// Our rounds as one of llama.cpp's kinds of draft. Included by speculative.cpp, to which their base class is private.
+#include "block-drafter.h"
+#include "rounds.h"
+#include "small-model.h"
 
-    static std::unique_ptr<dspark::draft_source> make_model([[maybe_unused]] const common_params_speculative & params,
-                                                     [[maybe_unused]] uint32_t                          n_seq) {
-        if constexpr (std::is_void_v<Model>) {
-            return nullptr;
-        } else {
-            return std::make_unique<Model>(params, n_seq);
-        }
-    }
+namespace dspark {
 
-    common_speculative_impl_scheduled(const common_params_speculative & params, uint32_t n_seq) :
-        common_speculative_impl(TYPE, n_seq, 0),
-        rounds(params, n_seq, make_model(params, n_seq)) {
+namespace {
+
+struct scheduled_draft final : public common_speculative_impl {
+    round_runner rounds;
+
+    scheduled_draft(common_speculative_type           type,
+                    const common_params_speculative & params,
+                    uint32_t                          n_seq,
+                    std::unique_ptr<draft_source>     model) :
+        common_speculative_impl(type, n_seq, 0),
+        rounds(params, n_seq, std::move(model)) {
         n_max = rounds.max_length();
     }
 
     void begin(llama_seq_id seq_id, const llama_tokens &) override { rounds.begin(seq_id); }
-
-    void end(llama_seq_id seq_id, llama_pos pos_end) override { rounds.end(seq_id, pos_end); }
 
     bool process(const common_batch & batch) override {
         rounds.process(batch);
@@ -33,8 +32,34 @@ struct common_speculative_impl_scheduled final : public common_speculative_impl 
     void accept(llama_seq_id, uint16_t, bool) override {}
 };
 
-using common_speculative_impl_dspark =
-    common_speculative_impl_scheduled<dspark::block_drafter, COMMON_SPECULATIVE_TYPE_DRAFT_DSPARK>;
-using common_speculative_impl_small_model =
-    common_speculative_impl_scheduled<dspark::small_model, COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE>;
-using common_speculative_impl_lookup = common_speculative_impl_scheduled<void, COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE>;
+// Null for a kind of draft that keeps llama.cpp's own path.
+std::unique_ptr<common_speculative_impl> make_scheduled_draft(common_speculative_type           type,
+                                                              const common_params_speculative & params,
+                                                              uint32_t                          n_seq) {
+    const bool is_block = type == COMMON_SPECULATIVE_TYPE_DRAFT_DSPARK || type == COMMON_SPECULATIVE_TYPE_DRAFT_DFLASH;
+    if (is_block && is_plain_draft(llama_get_model(params.draft.ctx_dft))) {
+        return std::make_unique<scheduled_draft>(COMMON_SPECULATIVE_TYPE_DRAFT_DSPARK, params, n_seq,
+                                                 std::make_unique<block_drafter>(params, n_seq));
+    }
+    if (type == COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE && small_model::is_wanted(params)) {
+        return std::make_unique<scheduled_draft>(type, params, n_seq, std::make_unique<small_model>(params, n_seq));
+    }
+    if (type == COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE && params.dspark.is_scheduled) {
+        return std::make_unique<scheduled_draft>(type, params, n_seq, nullptr);
+    }
+    return nullptr;
+}
+
+}  // namespace
+
+std::vector<round_runner *> hooks::runners_of(common_speculative * speculative) {
+    std::vector<round_runner *> runners;
+    for (size_t i = 0; speculative && i < speculative->impls.size(); ++i) {
+        if (auto * ours = dynamic_cast<scheduled_draft *>(speculative->impls[i].get())) {
+            runners.push_back(&ours->rounds);
+        }
+    }
+    return runners;
+}
+
+}  // namespace dspark

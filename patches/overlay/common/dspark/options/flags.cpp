@@ -148,19 +148,24 @@ std::vector<common_arg> own_flags(const draft_params & defaults) {
     return args;
 }
 
-void add_api_keys(common_params & params, const std::vector<std::string> & keys) {
-    const size_t earlier = params.api_keys.size();
+std::vector<std::string> usable_api_keys(const std::vector<std::string> & keys) {
+    std::vector<std::string> usable;
     for (const std::string & key : keys) {
         if (const std::string stripped = string_strip(key); !stripped.empty()) {
-            params.api_keys.push_back(stripped);
+            usable.push_back(stripped);
         }
     }
-    if (params.api_keys.size() == earlier) {
+    if (usable.empty()) {
         throw std::invalid_argument("it gives no key, and the server would be open to anyone");
     }
+    return usable;
 }
 
-std::vector<std::string> read_api_keys(std::istream & file) {
+std::vector<std::string> read_api_keys(const std::string & path) {
+    std::ifstream file(std::filesystem::u8path(path));
+    if (!file) {
+        throw std::runtime_error("failed to open file '" + path + "'");
+    }
     std::vector<std::string> keys;
     for (std::string line; std::getline(file, line);) {
         // A key is ASCII, so in UTF-16 it differs only by zero bytes and the byte-order mark.

@@ -4,7 +4,6 @@
 #include "arg.h"
 #include "json.h"
 
-#include <istream>
 #include <vector>
 
 namespace dspark {
@@ -19,10 +18,10 @@ struct served_model_flags {
 
 const served_model_flags & given_model_flags();
 
-// Throws if all are blank, so that a server which was asked for a key never starts open.
-void add_api_keys(common_params & params, const std::vector<std::string> & keys);
+// Without their surrounding space. Throws if all are blank.
+std::vector<std::string> usable_api_keys(const std::vector<std::string> & keys);
 
 // The lines that are not comments, from a file in UTF-8 or UTF-16 with any line ends.
-std::vector<std::string> read_api_keys(std::istream & file);
+std::vector<std::string> read_api_keys(const std::string & path);
 
 }  // namespace dspark

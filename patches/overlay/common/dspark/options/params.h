@@ -1,4 +1,4 @@
-// Settings of our draft path and of our additions to the server. Included by common.h.
+// Settings of our draft path and of our additions to the server.
 #pragma once
 
 #include <cstdint>
@@ -10,14 +10,13 @@ struct draft_params {
     static constexpr int32_t LENGTH_AUTO = -1;
     static constexpr int32_t LENGTH_MAX  = 7;
 
-    int32_t length      = LENGTH_AUTO;  // tokens to verify each round
-    int32_t request_max = INT32_MAX;    // one request's cap on the length; 0 turns its draft off
-    int32_t window      = 4096;         // the draft sees this many of the latest tokens
-    int32_t candidates  = 1024;         // tokens per position that get a Markov term; 0 for all
+    int32_t length     = LENGTH_AUTO;  // tokens to verify each round
+    int32_t window     = 4096;         // the draft sees this many of the latest tokens
+    int32_t candidates = 1024;         // tokens per position that get a Markov term; 0 for all
 
-    bool is_scheduled = false;          // --draft-length was given, which puts n-gram lookup under the scheduler too
+    bool is_scheduled = false;         // --draft-length was given, which puts n-gram lookup under the scheduler too
 
-    std::string costs_path;             // where measured step costs are kept between runs
+    std::string costs_path;            // where measured step costs are kept between runs
 };
 
 // With these defaults the server behaves as stock does.

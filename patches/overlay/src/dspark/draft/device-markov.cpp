@@ -19,7 +19,7 @@ namespace {
 class chain_input : public llm_graph_input_i {
   public:
     chain_input(llm_graph_context & graph) :
-        chain(*graph.cparams.dspark_markov),
+        chain(*graph.cparams.dspark.markov),
         anchors(ggml_new_tensor_1d(graph.ctx0, GGML_TYPE_I32, graph.ubatch.n_seqs_unq)),
         draws(ggml_new_tensor_2d(graph.ctx0, GGML_TYPE_I32, dspark_gpu::DRAW_FIELDS, graph.n_tokens)) {
         ggml_set_input(anchors);
@@ -63,17 +63,17 @@ bool runs_chain(const draft_heads & heads) {
 std::shared_ptr<device_markov> markov_on_device(llama_context * draft, const draft_heads & heads) {
     auto & cparams = const_cast<llama_cparams &>(draft->get_cparams());
     if (runs_chain(heads)) {
-        cparams.dspark_markov = std::make_shared<device_markov>(device_markov{ heads, {} });
+        cparams.dspark.markov = std::make_shared<device_markov>(device_markov{ heads, {} });
     }
-    return cparams.dspark_markov;
+    return cparams.dspark.markov;
 }
 
-void build_device_markov(llm_graph_context & graph) {
+void hooks::build_device_markov(llm_graph_context & graph) {
     const int64_t n_seqs   = graph.ubatch.n_seqs_unq;
     // other batches only reserve memory
     const bool    is_round = graph.n_outputs == graph.n_tokens && graph.n_tokens % n_seqs == 0 &&
                              graph.n_tokens / n_seqs <= graph.hparams.dflash_block_size;
-    if (!graph.cparams.dspark_markov || !is_round) {
+    if (!graph.cparams.dspark.markov || !is_round) {
         return;
     }
     auto                           input  = std::make_unique<chain_input>(graph);

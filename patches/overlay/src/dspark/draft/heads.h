@@ -8,9 +8,6 @@
 #include <string>
 #include <vector>
 
-struct llama_model_base;
-struct llm_graph_context;
-
 namespace dspark {
 
 struct draft_heads {
@@ -42,12 +39,6 @@ struct head_shortlist {
 // has no sketch, is not on a CPU that reads one, or would gain nothing.
 LLAMA_API std::shared_ptr<const head_shortlist> use_shortlist(llama_context * draft, int n_candidates);
 
-// While a draft loads. Returns flags for its copy of the head, which beside a sketch is seldom read.
-int load_sketch(llama_model_base & draft);
-
-// For the draft's graph, once it has its hidden states. False if it needs logits.
-bool build_shortlist(llm_graph_context & graph);
-
 //
 // The chain on a GPU, from where only its picks come back
 //
@@ -77,8 +68,5 @@ struct device_markov {
 
 // Call before the draft first runs. Null, with nothing changed, if the heads are not on a device that can run it.
 LLAMA_API std::shared_ptr<device_markov> markov_on_device(llama_context * draft, const draft_heads & heads);
-
-// For the draft's graph, once it has its logits.
-void build_device_markov(llm_graph_context & graph);
 
 }  // namespace dspark

@@ -110,7 +110,7 @@ ggml_tensor * new_node(llm_graph_context &        graph,
     };
     ggml_tensor * node =
         ggml_custom_4d(graph.ctx0, type, width, height, 1, 1, sources.data(), sources.size(), compute, GGML_N_TASKS_MAX,
-                       static_cast<shortlist *>(graph.cparams.dspark_shortlist.get()));
+                       static_cast<shortlist *>(graph.cparams.dspark.shortlist.get()));
 
     node->op_params[ROW_PARAMETER] = row;
     return node;
@@ -162,7 +162,7 @@ bool has_plain_head(const llama_model & model) {
 
 }  // namespace
 
-int load_sketch(llama_model_base & draft) {
+int hooks::load_sketch(llama_model_base & draft) {
     const ggml_tensor * blocks = draft.ml->get_tensor_meta(SKETCH_NAME);
     const ggml_tensor * basis  = draft.ml->get_tensor_meta(BASIS_NAME);
     if (!blocks || !basis) {
@@ -202,17 +202,17 @@ std::shared_ptr<const head_shortlist> use_shortlist(llama_context * draft, int n
     list->n_candidates = n_candidates;
     list->rows.resize(cparams.n_batch);
     LLAMA_LOG_INFO("%s: scoring the %d tokens that the head's sketch ranks highest\n", __func__, n_candidates);
-    return cparams.dspark_shortlist = list;
+    return cparams.dspark.shortlist = list;
 }
 
-bool build_shortlist(llm_graph_context & graph) {
+bool hooks::build_shortlist(llm_graph_context & graph) {
     ggml_tensor * hidden = graph.res->t_h_nextn;
     const int64_t n_rows = hidden->ne[1];
     // larger batches only reserve memory
-    if (!graph.cparams.dspark_shortlist || n_rows > MAX_ROWS) {
+    if (!graph.cparams.dspark.shortlist || n_rows > MAX_ROWS) {
         return false;
     }
-    auto &        list     = static_cast<shortlist &>(*graph.cparams.dspark_shortlist);
+    auto &        list     = static_cast<shortlist &>(*graph.cparams.dspark.shortlist);
     const int64_t n_scores = GGML_PAD(list.head->ne[1], head_sketch::BLOCK_TOKENS);
 
     ggml_tensor * queries = new_node<make_queries>(graph, GGML_TYPE_I8, list.sketch.query_bytes(), n_rows, { hidden });

@@ -1,3 +1,5 @@
+#include "ready-graphs.h"
+
 #include "llama-context.h"
 #include "llama-model.h"
 
@@ -10,16 +12,19 @@ int llama_context::dspark_graph_for(const llama_ubatch & ubatch) const {
 }
 
 void llama_context::dspark_use_graph(int key) {
-    if (key == dspark_graphs.current) {
+    if (!dspark_graphs) {
+        dspark_graphs = std::make_shared<dspark::ready_graphs>();
+    }
+    if (key == dspark_graphs->current) {
         return;
     }
-    for (int other : { dspark_graphs.current, key }) {
-        dspark::ready_graphs::graph & graph = dspark_graphs.parked[other];
+    for (int other : { dspark_graphs->current, key }) {
+        dspark::ready_graphs::graph & graph = dspark_graphs->parked[other];
         std::swap(sched, graph.sched);
         std::swap(gf_res_prev, graph.results);
         std::swap(gf_res_prev_active, graph.active);
     }
-    dspark_graphs.current = key;
+    dspark_graphs->current = key;
 
     if (!sched) {
         sched_new(sched_params_cur);
@@ -29,8 +34,8 @@ void llama_context::dspark_use_graph(int key) {
 
 void llama_context::dspark_drop_graphs() {
     dspark_use_graph(dspark::ready_graphs::MAIN);
-    if (!dspark_graphs.parked.empty()) {
+    if (!dspark_graphs->parked.empty()) {
         synchronize();
-        dspark_graphs.parked.clear();
+        dspark_graphs->parked.clear();
     }
 }

@@ -1,4 +1,5 @@
-#include "split-pattern.h"
+// Splits text by a pre-tokenizer's pattern as std::regex would, without recursing for each character.
+#include "dspark/hooks.h"
 
 #include <algorithm>
 #include <bitset>
@@ -336,9 +337,9 @@ template <typename Char> const pattern_program & program_of(const std::basic_str
 }  // namespace
 
 template <typename Char>
-std::vector<size_t> split_by_pattern(const std::basic_string<Char> & text,
-                                     const std::basic_string<Char> & pattern,
-                                     const std::vector<size_t> &     lengths) {
+static std::vector<size_t> split_pieces(const std::basic_string<Char> & text,
+                                        const std::basic_string<Char> & pattern,
+                                        const std::vector<size_t> &     lengths) {
     pattern_matcher<Char> matcher(program_of(pattern));
     std::vector<size_t>   finer;
     const Char *          start = text.data();
@@ -349,7 +350,16 @@ std::vector<size_t> split_by_pattern(const std::basic_string<Char> & text,
     return finer;
 }
 
-template std::vector<size_t> split_by_pattern(const std::string &, const std::string &, const std::vector<size_t> &);
-template std::vector<size_t> split_by_pattern(const std::wstring &, const std::wstring &, const std::vector<size_t> &);
+std::vector<size_t> hooks::split_by_pattern(const std::string &         text,
+                                            const std::string &         pattern,
+                                            const std::vector<size_t> & lengths) {
+    return split_pieces(text, pattern, lengths);
+}
+
+std::vector<size_t> hooks::split_by_pattern(const std::wstring &        text,
+                                            const std::wstring &        pattern,
+                                            const std::vector<size_t> & lengths) {
+    return split_pieces(text, pattern, lengths);
+}
 
 }  // namespace dspark

@@ -1,5 +1,6 @@
-#include "tokenize.h"
-
+// Byte-level BPE, one word at a time. Stock holds several copies of all words, at about 50 times the text's size.
+#include "dspark/hooks.h"
+#include "llama-vocab.h"
 #include "split.h"
 #include "unicode.h"
 
@@ -106,10 +107,10 @@ class word_merger {
 
 }  // namespace
 
-bool tokenize_by_word(const llama_vocab &              vocab,
-                      const std::vector<std::string> & patterns,
-                      const std::string &              text,
-                      std::vector<llama_token> &       output) {
+bool hooks::tokenize_by_word(const llama_vocab &              vocab,
+                             const std::vector<std::string> & patterns,
+                             const std::string &              text,
+                             std::vector<llama_token> &       output) {
     const auto splitter = word_splitter::of(patterns);
     if (!splitter) {
         return false;

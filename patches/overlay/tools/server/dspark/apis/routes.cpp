@@ -4,7 +4,6 @@
 #include "dspark/apis/openai/completions.h"
 #include "dspark/apis/openai/embeddings.h"
 #include "dspark/apis/shared/errors.h"
-#include "dspark/guards/request-limits.h"
 #include "page.h"
 #include "server-context.h"
 #include "server-stream.h"
@@ -193,8 +192,6 @@ server_http_res_ptr page(const inner_server & server, const server_http_req & ou
 }  // namespace
 
 void set_up_routes(server_http_context & http, server_routes & routes, const common_params & params, catcher catching) {
-    release_large_blocks();
-
     const auto server  = std::make_shared<const inner_server>(routes, params);
     const auto serving = [server](const action & act) -> handler {
         return [server, act](const server_http_req & outer) {

@@ -13,8 +13,4 @@ using catcher = server_http_context::handler_t (*)(server_http_context::handler_
 // Wraps some of `routes` before the server registers them, and registers those that it does not have.
 void set_up_routes(server_http_context & http, server_routes & routes, const common_params & params, catcher catching);
 
-// Ends every running and waiting request with an error. Safe in a signal handler.
-void stop_replies();
-bool are_replies_stopped();
-
 }  // namespace dspark::apis

@@ -36,6 +36,31 @@ static void settle_tools(json & body, const server_chat_params & options) {
     }
 }
 
+// llama.cpp takes these mistakes of a client for its own, and answers 500, which clients retry.
+static void require_readable(const json & message, const server_chat_params & options, const json & caps) {
+    const json content = json_value(message, "content", json());
+    for (const json & part : content.is_array() ? content : json::array()) {
+        const std::string type = json_value(part, "type", std::string());
+        const char *      kind = type == "image_url" && !options.allow_image                            ? "image" :
+                                 type == "input_audio" && !options.allow_audio                          ? "audio" :
+                                 (type == "input_video" || type == "video_url") && !options.allow_video ? "video" :
+                                                                                                          nullptr;
+        if (kind) {
+            throw std::invalid_argument(std::string(kind) + " input is not supported: this model reads text only.");
+        }
+    }
+    for (const json & call : json_value(message, "tool_calls", json::array())) {
+        const json arguments = json_value(json_value(call, "function", json()), "arguments", json());
+        try {
+            if (arguments.is_string() && caps.value("supports_object_arguments", false)) {
+                json::parse(arguments.get<std::string>());
+            }
+        } catch (const common_json_error & cause) {
+            throw std::invalid_argument(std::string("Failed to parse tool call arguments as JSON: ") + cause.what());
+        }
+    }
+}
+
 static void open_with_system_text(json & body, const std::string & text) {
     json messages = json::array({
         json::object({ { "role", "system" }, { "content", text } }
@@ -113,6 +138,10 @@ void check_logit_bias(const json & body, const llama_vocab * vocab) {
 void settle_request(json & body, const server_chat_params & options) {
     apply_chat_defaults(body);
     settle_tools(body, options);
+    const json caps = common_chat_templates_get_caps(options.tmpls.get());
+    for (const json & message : body.at("messages")) {
+        require_readable(message, options, caps);
+    }
     ask_for_verbosity(body);
     show_described_schema(body);
 

@@ -79,7 +79,7 @@ bool is_table_text(const std::string & passage) {
 }  // namespace
 
 bool loop_guard::add(llama_token token, const server_task & task, const llama_model * model, int n_left) {
-    const int limit = task.params.loop_limit;
+    const int limit = task.params.dspark.loop_limit;
     if (limit == 0) {
         return false;
     }
@@ -107,7 +107,7 @@ bool loop_guard::add(llama_token token, const server_task & task, const llama_mo
 int loop_guard::spared_length(int period, const server_task & task, const llama_model * model, int n_left) {
     const llama_vocab * vocab  = llama_model_get_vocab(model);
     const int           length = by_period[period - 1].n_equal + period;
-    const int           limit  = task.params.loop_limit;
+    const int           limit  = task.params.dspark.loop_limit;
 
     std::string passage = spelled_out(vocab, { reply.end() - period, reply.end() });
     if (!passage.empty() && passage.back() == '\\') {  // keeps an escape in one piece
@@ -146,15 +146,16 @@ int loop_guard::required_end(int period, const server_task & task, const llama_m
         unused_sampler.reset(common_sampler_init(model, params));
     }
     // It looks from some way back, or it would cut a reply that has just written its last required item.
-    const int n_back = std::max(task.params.loop_limit / 2, period);
+    const int n_back = std::max(task.params.dspark.loop_limit / 2, period);
     const int start  = reply.size() - n_back;
 
     const common_sampler_ptr sampler(common_sampler_clone(unused_sampler.get()));
     for (int i = 0; i < start; i++) {
         common_sampler_accept(sampler.get(), reply[i], true);
     }
-    const llama_tokens passage(reply.begin() + start, reply.begin() + start + period);
-    const int n_repeats = required_repeats(common_sampler_active_grammar(sampler.get()), llama_model_get_vocab(model),
+    const sampler_parts parts = hooks::parts_of(sampler.get());
+    const llama_tokens  passage(reply.begin() + start, reply.begin() + start + period);
+    const int n_repeats = required_repeats(parts.is_grammar_due ? parts.grammar : nullptr, llama_model_get_vocab(model),
                                            passage, std::max(1, n_back / period / 2), (n_back + n_left) / period);
     return n_repeats > 0 ? start + n_repeats * period : 0;
 }

@@ -8,15 +8,17 @@
 #include <list>
 #include <thread>
 
+namespace dspark {
+
 // A request's place in line, and then its hold on its model, which lasts until the proxy has its own.
-class dspark_turn {
+class router_turn {
   public:
-    dspark_turn(server_models & models, const std::string & name) : models(models), name(name) {}
+    router_turn(server_models & models, const std::string & name) : models(models), name(name) {}
 
-    dspark_turn(const dspark_turn &)             = delete;
-    dspark_turn & operator=(const dspark_turn &) = delete;
+    router_turn(const router_turn &)             = delete;
+    router_turn & operator=(const router_turn &) = delete;
 
-    ~dspark_turn() {
+    ~router_turn() {
         std::unique_lock<std::mutex> lock(models.mutex);
         leave_line();
         const auto model = models.mapping.find(name);
@@ -72,7 +74,7 @@ class dspark_turn {
     // Two models that both have room take nothing from each other.
     bool is_held_up() const {
         const auto place = std::find(line.begin(), line.end(), this);
-        return place != line.end() && std::any_of(line.begin(), place, [&](const dspark_turn * older) {
+        return place != line.end() && std::any_of(line.begin(), place, [&](const router_turn * older) {
                    return older->name == name || !has_room(older->name) || !has_room(name);
                });
     }
@@ -82,9 +84,11 @@ class dspark_turn {
         models.cv.notify_all();
     }
 
-    static inline std::list<const dspark_turn *> line;  // under models.mutex
+    static inline std::list<const router_turn *> line;  // under models.mutex
 
     server_models &   models;
     const std::string name;
     bool              is_holding = false;
 };
+
+}  // namespace dspark

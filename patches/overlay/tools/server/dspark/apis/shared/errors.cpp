@@ -15,12 +15,11 @@ std::string reworded(std::string message) {
     for (const auto & [theirs, ours] : std::initializer_list<std::pair<const char *, const char *>>{
              { "Failed to initialize samplers: std::exception",
               "The reply's start does not fit its format or grammar. If the last message is the assistant's, leave it "
-               "out."                                                                                                    },
-             { ", try increasing it",                                                ". Shorten it, or raise --ctx."     },
-             { "Start it with `--",                                                  "Start it with `dspark serve -- --" },
+               "out."                                                                                    },
+             { ", try increasing it",                           ". Shorten it, or raise --ctx."          },
+             { "Start it with `--",                             "Start it with `dspark serve -- --"      },
              { "Invalid API Key",
-              "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY."                 },
-             { " - hint: if this is unexpected, you may need to provide the mmproj", ": this model reads text only."     },
+              "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY." },
     }) {
         string_replace_all(message, theirs, ours);
     }

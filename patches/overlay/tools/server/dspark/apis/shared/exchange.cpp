@@ -1,6 +1,6 @@
 #include "exchange.h"
 
-#include "dspark/apis/routes.h"
+#include "dspark/guards/stopping.h"
 #include "errors.h"
 #include "server-common.h"
 
@@ -8,10 +8,8 @@ namespace dspark::apis {
 
 namespace {
 
-std::atomic<bool> is_stopping = false;
-
 json interruption() {
-    return is_stopping ? error_of(503, "The server is shutting down.") : error_of(500, "The reply broke off.");
+    return are_replies_stopped ? error_of(503, "The server is shutting down.") : error_of(500, "The reply broke off.");
 }
 
 json error_in(const std::string & body, int status) {
@@ -20,14 +18,6 @@ json error_in(const std::string & body, int status) {
 }
 
 }  // namespace
-
-void stop_replies() {
-    is_stopping = true;
-}
-
-bool are_replies_stopped() {
-    return is_stopping;
-}
 
 json inner_route::ask(const server_http_req & outer, const json & body) const {
     exchange response(*this, outer, body.dump_safe());
@@ -41,7 +31,7 @@ json inner_route::ask(const server_http_req & outer, const json & body) const {
 
 exchange::exchange(const inner_route & route, const server_http_req & outer, std::string body) :
     route(route.call),
-    should_stop([this, &is_gone = outer.should_stop] { return is_stopping || is_abandoned || is_gone(); }),
+    should_stop([this, &is_gone = outer.should_stop] { return are_replies_stopped || is_abandoned || is_gone(); }),
     inner_request{ outer.params,    outer.headers, route.path, outer.query_string,
                    std::move(body), outer.files,   should_stop } {}
 
@@ -70,10 +60,10 @@ void exchange::pass_on() {
     }
     next = [this](std::string & out) {
         const bool has_more = inner->next(out);
-        if (is_stopping) {
+        if (are_replies_stopped) {
             out += "\n\ndata: " + error_object(interruption()).dump_safe() + "\n\n";
         }
-        return has_more && !is_stopping;
+        return has_more && !are_replies_stopped;
     };
 }
 
@@ -142,7 +132,7 @@ bool exchange::step(std::string & out) {
     } catch (const std::invalid_argument & error) {
         failed = error_of(400, error.what());
     } catch (const std::exception & error) {
-        failed = is_stopping ? interruption() : error_of(500, error.what());
+        failed = are_replies_stopped ? interruption() : error_of(500, error.what());
     }
     if (!failed.is_null()) {
         translator->fail(with_our_remedies(failed));
@@ -180,7 +170,7 @@ void exchange::read_events() {
         read_line(unread.substr(0, end));
         unread.erase(0, end + 1);
     }
-    if (!is_done && failed.is_null() && (!has_more || is_stopping)) {
+    if (!is_done && failed.is_null() && (!has_more || are_replies_stopped)) {
         failed = interruption();
     }
 }
