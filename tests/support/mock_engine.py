@@ -109,6 +109,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
+    ThreadingHTTPServer.request_queue_size = 64  # a batch opens more connections at once than the default of 5
     server = ThreadingHTTPServer(("127.0.0.1", option("--port")), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     sys.stdin.read()
