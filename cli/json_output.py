@@ -2,11 +2,10 @@
 
 import json
 import os
-from typing import Annotated
 
-import typer
+import click
 
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 
 
 def print_json(value: object) -> None:

@@ -1,19 +1,21 @@
 """The dspark command. Turns errors into a message and an exit code."""
 
+import copy
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
-from types import FrameType
-from typing import Annotated
+from types import FrameType, ModuleType
+from typing import Any
 
-import typer
+import click
 
 from dspark import __version__
-from dspark.cli.options import ALIASES, Command, EngineCommand
+from dspark.cli.shell_completion import completion_options
 from dspark.runtime.console import printable
-from dspark.runtime.errors import DsparkError
+from dspark.runtime.errors import DsparkError, did_you_mean
 
 COMMANDS = {
     "chat": "chat.command:chat",
@@ -35,22 +37,55 @@ COMMANDS = {
     "config": "commands.config:config",
     "doctor": "commands.doctor:doctor",
 }
-TAKE_ENGINE_ARGUMENTS = ("serve", "launch", "bench")
+ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
 UNWIND_SECONDS = 15
 """Well over what an engine is given to stop."""
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"dspark {__version__}")
-        raise typer.Exit
+class _Commands(click.Group):
+    """Imports only the command that was asked for, which keeps a start short."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [*COMMANDS, *ALIASES]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if not (place := COMMANDS.get(ALIASES.get(cmd_name, cmd_name))):
+            return None
+        module, function = place.split(":")
+        command: click.Command = copy.copy(getattr(_imported(f"dspark.cli.{module}"), function))
+        # Click's own summary would be cut off at the terminal's width.
+        first_sentence = " ".join((command.help or "").split()).partition(". ")[0].rstrip(".")
+        command.short_help = f"The same as {ALIASES[cmd_name]}." if cmd_name in ALIASES else f"{first_sentence}."
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in (names := self.list_commands(ctx)) and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. {did_you_mean(args[0], names)}".strip())
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(128 + signal.SIGINT)
 
 
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _imported(module: str) -> ModuleType:
+    """What an import creates lasts until the end, so searching it for garbage, now and at exit, only takes time."""
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(__version__, message="dspark %(version)s", help="Print the version.")
+@completion_options
+def app() -> None:
     """Run MiniCPM5-2B fast on a laptop. Each command fetches, converts and builds what it needs.
 
     \b
@@ -58,27 +93,6 @@ def _options(
       dspark chat          chat with MiniCPM5-2B
       dspark serve         serve it to local apps
     """
-
-
-def _app(first_argument: str | None) -> typer.Typer:
-    """Imports only the command that was asked for, which keeps a start short."""
-    is_known = first_argument in (*COMMANDS, *ALIASES)
-    app = typer.Typer(
-        context_settings={"help_option_names": ["-h", "--help"]},
-        add_completion=not is_known,
-        no_args_is_help=True,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-    )
-    app.callback()(_options)
-    for name in [first_argument] if first_argument and is_known else [*COMMANDS, *ALIASES]:
-        module, function = COMMANDS[ALIASES.get(name, name)].split(":")
-        command = getattr(importlib.import_module(f"dspark.cli.{module}"), function)
-        # Typer's own summary would be cut off at the terminal's width.
-        first_sentence = " ".join((command.__doc__ or "").split()).partition(". ")[0].rstrip(".")
-        summary = f"The same as {ALIASES[name]}." if name in ALIASES else f"{first_sentence}."
-        app.command(name, cls=EngineCommand if name in TAKE_ENGINE_ARGUMENTS else Command, short_help=summary)(command)
-    return app
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -111,7 +125,7 @@ def main() -> None:
             sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
     try:
-        _app(next(iter(sys.argv[1:]), None))(prog_name="dspark")
+        app(prog_name="dspark")
     except DsparkError as error:
         sys.exit(printable(f"Error: {error}"))  # it may quote a log, or a model's metadata
     except OSError as error:

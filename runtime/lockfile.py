@@ -5,7 +5,6 @@ import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
@@ -29,6 +28,14 @@ class PinnedCheckpoint:
     modelscope_repo: str | None = None
     first_revision: str | None = None
     """An earlier pin of the same weights. Stored files keep the names that it gave them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PinnedAdapter(PinnedCheckpoint):
+    """It has the name of its base, so that the merged file is found after the download has been freed."""
+
+    base: str
+    base_revision: str | None
 
 
 @dataclass(frozen=True)
@@ -70,37 +77,37 @@ def _on_modelscope(repo: str, owners: dict[str, str]) -> str | None:
     return f"{owners[owner]}/{name}" if owner in owners else None
 
 
-@functools.cache
-def _parsed(text: str) -> dict[str, Any]:
+@functools.lru_cache(1)
+def _parsed(text: str) -> Lockfile:
     """A warm start looks at the lock a dozen times."""
-    return tomllib.loads(text)
+    data = tomllib.loads(text)
+    entries = data["checkpoints"]
+    incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
+    checkpoints = {
+        name: PinnedCheckpoint(
+            entry["repo"],
+            entry["revision"],
+            entry.get("licence"),
+            {file: PinnedFile(**pin) for file, pin in entry["files"].items()},
+            _on_modelscope(entry["repo"], data.get("modelscope", {})),
+            entry.get("first_revision"),
+        )
+        for name, entry in entries.items()
+    }
+    pairs = {name: Pair(**pair) for name, pair in data.get("pairs", {}).items()}
+    notices = {name: entry["notice"] for name, entry in entries.items() if "notice" in entry}
+    sizes = {
+        name: entries[name].get("about_size") or sum(file.size or 0 for file in pinned.files.values())
+        for name, pinned in checkpoints.items()
+    }
+    return Lockfile(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete, sizes)
 
 
 def load_lockfile() -> Lockfile:
     """The packaged lock, or the file that DSPARK_LOCK names."""
     path = Path(os.environ.get("DSPARK_LOCK") or paths.LOCK)
     try:
-        data = _parsed(read_text(path))
-        entries = data["checkpoints"]
-        incomplete = frozenset(name for name, entry in entries.items() if entry.get("lists_all_files") is False)
-        checkpoints = {
-            name: PinnedCheckpoint(
-                entry["repo"],
-                entry["revision"],
-                entry.get("licence"),
-                {file: PinnedFile(**pin) for file, pin in entry["files"].items()},
-                _on_modelscope(entry["repo"], data.get("modelscope", {})),
-                entry.get("first_revision"),
-            )
-            for name, entry in entries.items()
-        }
-        pairs = {name: Pair(**pair) for name, pair in data.get("pairs", {}).items()}
-        notices = {name: entry["notice"] for name, entry in entries.items() if "notice" in entry}
-        sizes = {
-            name: entries[name].get("about_size") or sum(file.size or 0 for file in pinned.files.values())
-            for name, pinned in checkpoints.items()
-        }
-        return Lockfile(EngineSource(**data["engine"]), pairs, checkpoints, notices, incomplete, sizes)
+        return _parsed(read_text(path))
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DsparkError(
             f"Cannot read the lock file {path}: {type(error).__name__}: {error}",

@@ -2,12 +2,12 @@
 
 import re
 
+import click
 import pytest
-import typer
 from harness import ROOT
 
 from dspark.cli.chat.slash_commands import COMMANDS as SLASH_COMMANDS
-from dspark.cli.main import _app
+from dspark.cli.main import app
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.settings.table import SETTINGS
 
@@ -45,7 +45,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_command_and_flag_is_described():
-    commands = typer.main.get_command(_app(None)).commands
+    context = click.Context(app)
+    commands = {name: app.get_command(context, name) for name in app.list_commands(context)}
     assert not missing_from("docs/commands.md", commands, "`{}")
 
     flags = {name for command in commands.values() for option in command.params for name in option.opts}

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 from dspark.runtime.engine.build import build
@@ -45,21 +44,28 @@ class _Background(Reporter):
 def building_in_background(reporter: Reporter) -> Iterator[None]:
     """If the block takes long, builds the engine beside it and then waits for that. An error stops the build."""
     background, has_ended = _Background(reporter), threading.Event()
+    failures: list[Exception] = []
 
     def build_later() -> None:
-        if not has_ended.wait(DELAY_SECONDS):
-            build(reporter=background)
-
-    with ThreadPoolExecutor(1) as pool:
-        job = pool.submit(build_later)
         try:
-            yield
-            has_ended.set()
-            if wait([job], 0.2).not_done:
-                with reporter.task("Compiling", WHOLE) as update:
-                    while wait([job], 0.2).not_done:
-                        update(background.done)
-            job.result()
-        finally:
-            has_ended.set()
-            background.stop.set()
+            if not has_ended.wait(DELAY_SECONDS):
+                build(reporter=background)
+        except Exception as error:  # noqa: BLE001, as the block's own thread raises it
+            failures.append(error)
+
+    (job := threading.Thread(target=build_later)).start()
+    try:
+        yield
+        has_ended.set()
+        job.join(0.2)
+        if job.is_alive():
+            with reporter.task("Compiling", WHOLE) as update:
+                while job.is_alive():
+                    update(background.done)
+                    job.join(0.2)
+        if failures:
+            raise failures[0]
+    finally:
+        has_ended.set()
+        background.stop.set()
+        job.join()

@@ -1,5 +1,6 @@
 """Finds the engine, and builds it if need be. Each build is cached by everything that goes into it."""
 
+import hashlib
 import os
 import shutil
 import sys
@@ -63,7 +64,8 @@ def _name(stock: bool, *inputs: object) -> str:
 def engine_folder(stock: bool) -> Path:
     """Where this release's build goes."""
     files = [] if stock else [*overlay_files(), *patch_series()]
-    additions = [(file.relative_to(paths.PATCHES).as_posix(), file.read_bytes()) for file in files]
+    start = len(paths.PATCHES.as_posix())
+    additions = [(file.as_posix()[start:], hashlib.sha256(file.read_bytes()).hexdigest()) for file in files]
     return paths.stored("engines") / _name(stock, load_lockfile().engine.sha256, additions)
 
 

@@ -1,11 +1,9 @@
 """The pinned llama.cpp source: download, verify, unpack, and add our files and patches."""
 
-import logging
 import os
 import shutil
 import subprocess
 import sys
-import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -65,6 +63,8 @@ def unpack(archive: Path, destinations: dict[str, Path], skipped: Sequence[str] 
 
     `extractall` would restore their old times, and so hide a changed file from Ninja.
     """
+    import tarfile
+
     with tarfile.open(archive) as tar:
         for member in tar:
             name = PurePosixPath(member.name.partition("/")[2])
@@ -78,7 +78,7 @@ def unpack(archive: Path, destinations: dict[str, Path], skipped: Sequence[str] 
 
 
 def overlay_files() -> list[Path]:
-    return sorted(path for path in (paths.PATCHES / "overlay").rglob("*") if path.is_file())
+    return sorted(Path(folder, name) for folder, _, names in os.walk(paths.PATCHES / "overlay") for name in names)
 
 
 def patch_series() -> list[Path]:
@@ -87,6 +87,8 @@ def patch_series() -> list[Path]:
 
 def patch_source(tree: Path) -> None:
     """Adds the overlay to a pristine tree, and applies the series. Needs no git."""
+    import logging
+
     import patch_ng
 
     logging.getLogger("patch_ng").setLevel(logging.CRITICAL)

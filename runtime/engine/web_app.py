@@ -1,6 +1,5 @@
 """llama.cpp's chat app for the browser, built from the pinned source, its lock file and our patches with the user's Node.js."""
 
-import logging
 import os
 import shutil
 import subprocess
@@ -73,6 +72,8 @@ def build_app(reporter: Reporter = SILENT) -> Path:
 
 
 def _patch(work: Path) -> None:
+    import logging
+
     import patch_ng
 
     logging.getLogger("patch_ng").setLevel(logging.CRITICAL)

@@ -27,6 +27,7 @@ TARGET_KEY, PAIR_KEY = "dspark.target_name", "dspark.pair"
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
+_VOCABULARY = tuple(f"tokenizer.ggml.{name}" for name in ("tokens", "merges", "scores", "token_type"))
 _PARSE_ERRORS = (struct.error, KeyError, TypeError, OverflowError, ZeroDivisionError, RecursionError)
 _OTHER_FORMATS = {
     rb"\Z": ("is empty", "Download or convert it again."),
@@ -77,6 +78,18 @@ class _Cursor:
             raise struct.error
         return self.data[self.at - length : self.at].decode(errors="replace")
 
+    def skip_array(self) -> range:
+        """Gives a stand-in that has the array's length, in a sixth of the time that reading a vocabulary takes."""
+        (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        if kind != _STRING:
+            self.at += count * struct.calcsize(_SCALARS[kind])
+            return range(count)
+        at, data, length_at = self.at, self.data, struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            at += 8 + length_at(data, at)[0]
+        self.at = at
+        return range(count)
+
     def value(self, kind: int) -> Any:
         if kind == _STRING:
             return self.string()
@@ -94,7 +107,10 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_header(path: Path, brief: bool = False) -> Header:
-    """With `brief`, a file of ours is read only up to its tokenizer, which comes last. Do not change a brief one."""
+    """With `brief`, a file of ours is read only up to its tokenizer, which comes last.
+
+    Of another converter's vocabulary, a brief header has only the length. Do not change a brief one.
+    """
     if not brief:
         return _read_header(path, brief)
     status = path.stat()
@@ -103,7 +119,7 @@ def read_header(path: Path, brief: bool = False) -> Header:
 
 @functools.lru_cache(8)
 def _brief_header(path: Path, *version: int) -> Header:
-    """A start asks many times, and another converter's file costs tenths of a second each time."""
+    """A start asks many times, and another converter's file is read to its end."""
     return _read_header(path, brief=True)
 
 
@@ -169,7 +185,8 @@ def _parse(cursor: _Cursor, brief: bool) -> Header:
         key = cursor.string()
         if brief and key.startswith("tokenizer.") and "dspark.vocabulary_sha256" in fields:
             return Header(fields, {})
-        fields[key] = cursor.value(cursor.numbers("I")[0])
+        (kind,) = cursor.numbers("I")
+        fields[key] = cursor.skip_array() if brief and kind == _ARRAY and key in _VOCABULARY else cursor.value(kind)
 
     listed = []
     for _ in range(n_tensors):

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
-from dspark.runtime.lockfile import load_lockfile
-from dspark.runtime.models.hub import PinnedAdapter
+from dspark.runtime.lockfile import PinnedAdapter, load_lockfile
 from dspark.runtime.models.hub_names import parse_hub_name
 from dspark.runtime.models.resolve import (
     HubSource,

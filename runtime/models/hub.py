@@ -4,14 +4,15 @@ import glob
 import json
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
-from dspark.runtime.lockfile import PinnedCheckpoint, PinnedFile
+from dspark.runtime.lockfile import PinnedAdapter, PinnedCheckpoint, PinnedFile
 from dspark.runtime.models.hub_names import HubName, choose_gguf
+from dspark.runtime.models.local import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dspark.runtime.models.network import WAYS_ON, Hub, Result, await_answer, timeout_seconds, with_retries
 from dspark.runtime.models.transfer import first_bytes
 from dspark.runtime.progress import SILENT, Reporter
@@ -23,16 +24,7 @@ NEEDED_FILES = re.compile(
     r"|(modules|sentence_bert_config|\d+_Pooling/config)\.json"
     r"|(chat_template|additional_chat_templates/[\w-]+)\.jinja|model[\w.-]*\.safetensors(\.index\.json)?"
 )
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LONGEST_ADAPTER_CONFIG = 10_000_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class PinnedAdapter(PinnedCheckpoint):
-    """It has the name of its base, so that the merged file is found after the download has been freed."""
-
-    base: str
-    base_revision: str | None
 
 
 def pin_repository(name: HubName, reporter: Reporter = SILENT) -> PinnedCheckpoint:

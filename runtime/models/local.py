@@ -7,6 +7,8 @@ from pathlib import Path
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.parts import SPLIT_PART, is_later_part
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
 
 def model_at(path: Path, argument: str) -> Path:
     """The checkpoint folder or GGUF file for a path that exists."""

@@ -13,12 +13,9 @@ from pathlib import Path
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.files import short_hash
-from dspark.runtime.lockfile import Lockfile, PinnedCheckpoint, load_lockfile
-from dspark.runtime.models.download import fetch, is_cached
-from dspark.runtime.models.hub import ADAPTER_CONFIG, PinnedAdapter, pin_repository, with_all_files
+from dspark.runtime.lockfile import Lockfile, PinnedAdapter, PinnedCheckpoint, load_lockfile
 from dspark.runtime.models.hub_names import HubName, matching_files, parse_hub_name
-from dspark.runtime.models.local import explain_absence, model_at, refuse_question
-from dspark.runtime.models.preview import check_before_download
+from dspark.runtime.models.local import ADAPTER_CONFIG, explain_absence, model_at, refuse_question
 from dspark.runtime.progress import SILENT, Reporter
 
 DEFAULT_MODEL = "minicpm5-2b"
@@ -117,13 +114,20 @@ class HubSource(Source):
         return short_hash(f"{self.pinned.repo}@{self.pinned.first_revision or self.pinned.revision}")
 
     def is_at_hand(self) -> bool:
+        from dspark.runtime.models.download import is_cached
+
         return is_cached(self._complete())
 
     def _complete(self, reporter: Reporter = SILENT) -> PinnedCheckpoint:
+        from dspark.runtime.models.hub import with_all_files
+
         return self.pinned if self.lists_all_files else with_all_files(self.pinned, reporter)
 
     @contextmanager
     def opened(self, reporter: Reporter = SILENT) -> Iterator[Path]:
+        from dspark.runtime.models.download import fetch
+        from dspark.runtime.models.preview import check_before_download
+
         if self.notice:
             _note_once(self.notice, reporter)
         # A pinned model is known to work, and an adapter is small.
@@ -279,6 +283,8 @@ def _pinned(lock: Lockfile, name: str) -> Source:
 
 
 def _hub_model(hub_name: HubName, argument: str, reporter: Reporter) -> Model:
+    from dspark.runtime.models.hub import pin_repository
+
     pinned = pin_repository(hub_name, reporter)
     return Model(str(hub_name), _kind_of(pinned)(hub_name.repo.partition("/")[2], pinned, hub_name=argument))
 

@@ -1,14 +1,16 @@
 """Talks to our own llama-server, never through a proxy."""
 
-import http.client
 import json
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import urlencode
 
 from dspark.runtime.errors import DsparkError
+
+if TYPE_CHECKING:
+    import http.client  # it brings TLS and email, which can load while a new server starts
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,8 @@ class Client:
         return f"http://[{self.host}]:{self.port}" if ":" in self.host else f"http://{self.host}:{self.port}"
 
     def is_ready(self) -> bool:
+        import http.client
+
         with closing(http.client.HTTPConnection(self.host, self.port, timeout=2)) as connection:
             try:
                 connection.request("GET", "/health")
@@ -123,7 +127,9 @@ class Client:
                 yield from _events(chunk, calls)
 
     @contextmanager
-    def _response(self, route: str, body: dict[str, Any] | None) -> Iterator[http.client.HTTPResponse]:
+    def _response(self, route: str, body: dict[str, Any] | None) -> Iterator["http.client.HTTPResponse"]:
+        import http.client
+
         headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         if self.model:
             route, body = f"{route}?{urlencode({'model': self.model})}", body and body | {"model": self.model}
@@ -178,7 +184,7 @@ def _summary(finish_reason: str, chunk: dict[str, Any], calls: tuple[ToolCall, .
     )
 
 
-def _error_of(response: http.client.HTTPResponse) -> dict[str, Any]:
+def _error_of(response: "http.client.HTTPResponse") -> dict[str, Any]:
     """The HTTP library refuses some requests by itself, with no JSON."""
     with suppress(ValueError, KeyError, TypeError):
         return dict(json.load(response)["error"])

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -20,6 +21,8 @@ from dspark.runtime.server.registry import Registration, running_servers
 from dspark.runtime.settings.run import RunSettings
 
 QUESTION = ("-p", "Hi", "--max-tokens", 3, "--threads", 1)
+ONLY_TRIED = {"org"}
+"""The standard library looks for Jython."""
 
 
 @pytest.fixture
@@ -113,3 +116,19 @@ def test_stop_spares_a_later_process_with_the_same_id():
         (paths.stored("servers") / f"{bystander.pid}.json").write_text(json.dumps(record))
         assert "No server is running" in dspark("stop").stderr
         assert bystander.poll() is None
+
+
+def test_a_warm_chat_imports_only_what_it_needs(detach, small):
+    """Imports are most of its time. A new one belongs here only if every chat has a use for it."""
+    detach(small.awq, "--draft", small.dspark)
+    command = [*DSPARK, "chat", small.awq, "--draft", small.dspark, *QUESTION]
+    command[1:1] = ["-X", "importtime"]
+    result = subprocess.run(
+        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True
+    )
+    imported = set(re.findall(r"\| +([\w.]+)$", result.stderr.partition("| site\n")[2], re.MULTILINE))
+    packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
+    assert packages - ONLY_TRIED <= {"dspark", "click", "msgspec", "platformdirs", "psutil", "typing_extensions"}
+    assert "dspark.runtime.launch.sharing" in imported
+    slow = {"asyncio", "concurrent.futures", "importlib.metadata", "logging", "sqlite3", "tarfile", "zipfile"}
+    assert not imported & (slow | {"dspark.runtime.models.network", "dspark.convert.writer"})

@@ -23,12 +23,14 @@ def ask(address, arguments):
 def import_commands():
     import gc
 
-    import typer
+    import click
 
     import dspark.convert.conversion  # noqa: F401
-    from dspark.cli.main import _app, main
+    from dspark.cli.main import app, main
 
-    typer.main.get_command(_app(None))
+    context = click.Context(app)
+    for name in app.list_commands(context):
+        app.get_command(context, name)
     assert "huggingface_hub" not in sys.modules, "it reads its variables when it is imported"
     gc.freeze()  # or each fork's collector would copy every page
     return main

@@ -10,8 +10,6 @@ import json
 import os
 import secrets
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -22,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from twin import TARGET, VENDOR_RATES, write_bf16_draft, write_q4_k_m_twin, write_twin
+from warm_chat import DSPARK, seconds_to_output
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build
@@ -91,16 +90,8 @@ def stock_start(command: Sequence[str]) -> float:
 
 def chat_start(target: Path, draft: Path) -> float:
     """The whole command, from Python's start to its first output. The prompt is new, so none of it is on disk."""
-    command = [sys.executable, "-P", "-c", "from dspark.cli.main import main; main()", "chat", str(target)]
-    command += ["--draft", str(draft), "--max-tokens", "1", "-p", secrets.token_hex(1)]
-    began = time.perf_counter()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        has_answered, seconds = process.stdout.read(1), time.perf_counter() - began
-        process.communicate()
-    if process.returncode or not has_answered:
-        raise SystemExit("dspark chat gave no token.")
-    return 1 / seconds
+    command = [*DSPARK, "chat", str(target), "--draft", str(draft), "--max-tokens", "1", "-p", secrets.token_hex(1)]
+    return 1 / seconds_to_output(command)
 
 
 def use_home(home: Path | str, engine: Path) -> None:

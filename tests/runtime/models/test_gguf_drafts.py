@@ -20,7 +20,7 @@ from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import program_path
 from dspark.runtime.launch.prepare import unplaced_launch
 from dspark.runtime.measure.baseline_files import stock_files
-from dspark.runtime.modelfile.header import SKETCH_TENSORS
+from dspark.runtime.modelfile.header import SKETCH_TENSORS, read_header
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_draft
 from dspark.runtime.progress import SILENT
@@ -179,3 +179,10 @@ def test_the_demos_draft_is_accepted_as_in_16_bits_and_changes_no_reply(engine, 
     as_given = reply("--model-draft", draft, draft=draft, draft_length=1)
     assert has_sketch and not as_given[2] and accepted >= 0.9 * as_given[1] > 10
     assert text == reply(no_draft=True)[0]
+
+
+def test_a_brief_header_steps_over_another_converters_vocabulary(pair):
+    whole, brief = read_header(pair.target), read_header(pair.target, brief=True)
+    skipped = [key for key in whole.fields if whole.fields[key] != brief.fields[key]]
+    assert "tokenizer.ggml.tokens" in skipped and brief.tensors == whole.tensors
+    assert all(len(brief.fields[key]) == len(whole.fields[key]) for key in skipped)
