@@ -190,7 +190,8 @@ class grammar_sampler {
         }
         if (next.state == DEAD) {
             throw std::invalid_argument("Token " + std::to_string(token) +
-                                        " does not fit the grammar. Check that logit_bias leaves it a token to allow.");
+                                        " does not fit the grammar. If the last message is the assistant's, leave it "
+                                        "out. Otherwise, check that logit_bias leaves the grammar a token to allow.");
         }
         place = next;
     }

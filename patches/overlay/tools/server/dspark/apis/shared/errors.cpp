@@ -13,11 +13,8 @@ bool is_context_full(const json & error) {
 // A router passes its models' errors through here again, so no replacement holds what it replaces.
 std::string reworded(std::string message) {
     for (const auto & [theirs, ours] : std::initializer_list<std::pair<const char *, const char *>>{
-             { "Failed to initialize samplers: std::exception",
-              "The reply's start does not fit its format or grammar. If the last message is the assistant's, leave it "
-               "out."                                                                                    },
-             { ", try increasing it",                           ". Shorten it, or raise --ctx."          },
-             { "Start it with `--",                             "Start it with `dspark serve -- --"      },
+             { ", try increasing it", ". Shorten it, or raise --ctx."                                    },
+             { "Start it with `--",   "Start it with `dspark serve -- --"                                },
              { "Invalid API Key",
               "Invalid API key. Send the one that the server got from --api-key-file or DSPARK_API_KEY." },
     }) {
