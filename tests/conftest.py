@@ -6,12 +6,17 @@ import shutil
 import signal
 from types import SimpleNamespace
 
+# Every core has a worker, so more threads would only spin. NumPy and PyTorch read these when they are imported.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
+import numpy as np
 import pytest
 import tiny
 from filelock import FileLock
 from gpu_fixtures import NO_GPU, built_gpu, gpu, gpu_environment  # noqa: F401
-from harness import serving
+from harness import ROOT, serving
 from hypothesis import settings
+from keeping import kept
 from mock_hub import hub  # noqa: F401
 
 from dspark.convert.conversion import convert
@@ -19,6 +24,7 @@ from dspark.runtime import paths
 from dspark.runtime.engine.build import CMAKE_FLAGS, IMATRIX, QUANTIZE, build
 from dspark.runtime.engine.cmake import compile_tree
 from dspark.runtime.engine.source import fetch_source, unpack_source, update_tree
+from dspark.runtime.files import sha256_of
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
@@ -35,11 +41,6 @@ SHARED = {"engines": paths.stored("test-engines"), "sources": paths.stored("sour
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["vulkan", "cuda", "hip"], help="run the GPU tests on a real one, not lavapipe")
-
-
-def pytest_configure():
-    # Every core has a worker, so the threads of NumPy and PyTorch would only spin. Workers inherit these.
-    os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 
 def pytest_collection_modifyitems(items):
@@ -134,9 +135,25 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def demo(smol):
+def demo(smol, session_home):
+    """Stored in the session's home. It is converted again only when the code that converts it has changed."""
     model = find_model("demo")
-    return SimpleNamespace(target=stored_gguf(model.source), draft=stored_gguf(model.draft, target=model.source))
+
+    def stored(home):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("DSPARK_HOME", str(home))
+            return SimpleNamespace(
+                target=stored_gguf(model.source), draft=stored_gguf(model.draft, target=model.source)
+            )
+
+    code = sorted(
+        file for part in ("convert", "runtime/modelfile", "runtime/models") for file in (ROOT / part).rglob("*.py")
+    )
+    inputs = [*code, *sorted(paths.DEMO_DRAFT.iterdir()), paths.LOCK]
+    converted = kept(stored, np.__version__, [sha256_of(file) for file in inputs])
+    for name in ("models", "checksums"):
+        shutil.copytree(converted / name, session_home / name, dirs_exist_ok=True)
+    return stored(session_home)
 
 
 @pytest.fixture(scope="session")

@@ -24,12 +24,12 @@ SETTINGS = {
 
 @pytest.fixture(scope="module", params=["demo", "small", "ordinary"])
 def servers(request, serve):
-    """One without a draft, then one per length. Their threads differ too."""
+    """One without a draft, then one per length. One of those has more threads."""
     pair = request.getfixturevalue(request.param)
     with ExitStack() as stack:
         plain = stack.enter_context(serve(pair.target, threads=1, context=512))
-        settings = {"threads": 2, "parallel": 2, "context": 512}
-        drafting = (serve(pair.target, pair.draft, draft_length=n, **settings) for n in LENGTHS)
+        settings = ({"draft_length": n, "threads": 2 if n == "4" else 1} for n in LENGTHS)
+        drafting = (serve(pair.target, pair.draft, parallel=2, context=512, **each) for each in settings)
         yield [plain, *map(stack.enter_context, drafting)]
 
 
