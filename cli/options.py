@@ -108,7 +108,7 @@ def setting_option(name: str, help: str | None = None) -> Decorator:
         details["type"] = click.Choice(type(setting.default), case_sensitive=False)
     elif setting.kind in (int, float) and not setting.choices:
         low, high = (limit if math.isfinite(limit) else None for limit in (setting.low, setting.high))
-        ranged = click.IntRange if setting.kind is int else click.FloatRange
+        ranged: Any = click.IntRange if setting.kind is int else click.FloatRange
         details["type"] = setting.kind if low is None and high is None else ranged(low, high)
     elif setting.kind is Path:
         details["type"] = PATH_AS_TEXT

@@ -14,9 +14,9 @@ from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.config import Config
 from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
 from dspark.convert.lora.merged import open_checkpoint
+from dspark.convert.metadata.tokenizer import tokenizer_fields
 from dspark.convert.sketch import HeadSketch
 from dspark.convert.target import output_head
-from dspark.convert.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import GgufWeights, PlainWeights, RotaryWeights, Weights
 from dspark.convert.writer import Plan

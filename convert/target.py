@@ -12,8 +12,8 @@ from dspark.convert.awq import AwqWeights
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.encoders.bert import ENCODERS, plan_encoder
 from dspark.convert.encodings import BY_NAME, F32, Q5_0, Q8_0, W4, W6, Encoding, first_fitting
-from dspark.convert.sampling import sampling_fields
-from dspark.convert.tokenizer import tokenizer_fields
+from dspark.convert.metadata.sampling import sampling_fields
+from dspark.convert.metadata.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import ComputedVector, PlainWeights, RotaryWeights, Weights
 from dspark.convert.writer import Plan

@@ -121,7 +121,7 @@ def chat(
     with echo_off(), closing(session), ExitStack() as scope:
         if session.toolbox:
             scope.callback(session.toolbox.close)
-        with _importing(["painter"] * is_screen(sys.stdout) + ["repl"] * (question is None)):
+        with _importing(["drawing.painter"] * is_screen(sys.stdout) + ["repl"] * (question is None)):
             launch, _ = session.connect()
         if (mcp or allow_tool) and not session.can_use_tools():
             raise DsparkError(f"{launch.name} cannot use tools: its chat template has none.", "Name another model.")

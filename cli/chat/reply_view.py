@@ -10,7 +10,7 @@ from dspark.runtime.console import REPORTER, is_screen, printable
 from dspark.runtime.server.client import PromptProgress
 
 if TYPE_CHECKING:
-    from dspark.cli.chat.prompt_progress import PromptBar
+    from dspark.cli.chat.drawing.prompt_progress import PromptBar
 
 LONG_PROMPT_TOKENS = 512
 """The server reports once per batch of this size, so a shorter prompt has no progress to show."""
@@ -55,7 +55,7 @@ class ReplyView:
 
     def show_progress(self, progress: PromptProgress) -> None:
         if not self.bar and progress.total > LONG_PROMPT_TOKENS:
-            from dspark.cli.chat.prompt_progress import PromptBar
+            from dspark.cli.chat.drawing.prompt_progress import PromptBar
 
             self.close()
             self.bar = PromptBar()
@@ -80,7 +80,7 @@ def _writer(is_thinking: bool) -> Writer:
     if not (is_screen(stream) and is_screen(sys.stdout)):
         return PlainWriter(stream)
 
-    from dspark.cli.chat.painter import Painter
+    from dspark.cli.chat.drawing.painter import Painter
 
     return Painter(stream, is_thinking)
 

@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from dspark.convert.architectures import USE_STOCK_CONVERTER
 from dspark.convert.config import GET_IT_AGAIN, Config, read_json
-from dspark.convert.pretokenizer import steps_of
+from dspark.convert.metadata.pretokenizer import steps_of
 from dspark.runtime.errors import DsparkError
 
 WORD_START = "▁"

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from rich.cells import cell_len
 from rich.console import Console
 
-from dspark.cli.chat import markdown
-from dspark.cli.chat.markdown import MarkdownLayout
-from dspark.cli.chat.painter import LONGEST_LINE, Painter
+from dspark.cli.chat.drawing import markdown
+from dspark.cli.chat.drawing.markdown import MarkdownLayout
+from dspark.cli.chat.drawing.painter import LONGEST_LINE, Painter
 
 PIECES = [
     "\n",

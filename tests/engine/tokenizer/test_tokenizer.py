@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import pre_tokenizers as steps
 
 from dspark.convert.conversion import convert
-from dspark.convert.pretokenizer import LFM2_WORDS, NAMES, words_with
+from dspark.convert.metadata.pretokenizer import LFM2_WORDS, NAMES, words_with
 from dspark.runtime.modelfile.header import read_header
 
 

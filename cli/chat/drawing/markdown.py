@@ -16,7 +16,7 @@ from rich.syntax import Syntax
 from rich.table import Table
 from rich.text import Text
 
-from dspark.cli.chat.inline import styled
+from dspark.cli.chat.drawing.inline import styled
 
 MARGIN = re.compile(r"(?P<quotes>(?: *>(?: |$))*)(?P<indent> *)(?P<marker>(?:[-*+]|\d{1,9}[.)]) +)?")
 WORD = re.compile(r"[^\W\d_]{3}|[^\W\d\0-\u2e7f]")

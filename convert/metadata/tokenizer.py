@@ -8,8 +8,8 @@ from gguf import TokenType
 
 from dspark.convert.checkpoint import name_some
 from dspark.convert.config import GET_IT_AGAIN, Config, own_or_inherited, read_json
-from dspark.convert.pretokenizer import recognise
-from dspark.convert.templates import template_fields
+from dspark.convert.metadata.pretokenizer import recognise
+from dspark.convert.metadata.templates import template_fields
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.progress import Reporter
 

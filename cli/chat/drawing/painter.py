@@ -14,7 +14,7 @@ from rich.segment import ControlType
 from rich.spinner import Spinner
 from rich.text import Text
 
-from dspark.cli.chat.markdown import MarkdownLayout, PlainLayout
+from dspark.cli.chat.drawing.markdown import MarkdownLayout, PlainLayout
 
 FRAME_SECONDS = 0.05
 SPINNER_DELAY_SECONDS = 0.3
