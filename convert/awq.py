@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from dspark.convert import blocks
 from dspark.convert.blocks import Bytes, Floats, Grouped
 from dspark.convert.checkpoint import Checkpoint
-from dspark.convert.encodings import Q5_0, W4, Encoding
+from dspark.convert.encodings import Q4_K, Q5_0, W4, Encoding
 from dspark.convert.weights import PlainWeights, Weights
 from dspark.runtime.errors import DsparkError
 
@@ -81,7 +81,7 @@ class AwqWeights(Weights):
         return (steps * scales[..., None]).reshape(codes.shape).astype(np.float32, copy=False)
 
     def encode(self, rows: slice, encoding: Encoding) -> Bytes:
-        if encoding not in (W4, Q5_0):
+        if encoding not in (W4, Q4_K, Q5_0):
             return super().encode(rows, encoding)
 
         scales = self._scale_values(rows)
@@ -89,7 +89,7 @@ class AwqWeights(Weights):
             weights = Grouped(_unpack(self._codes, rows), _unpack(self._zeros, rows), scales.astype(np.float16))
         if not np.array_equal(weights.scales, scales):
             raise DsparkError(
-                f"The scales of {self.name} do not fit F16, so w4 and portable cannot hold these weights exactly.",
+                f"The scales of {self.name} do not fit F16, so w4, portable and exact cannot hold these weights.",
                 "Use another type: dspark convert MODEL --type q8_0",
             )
-        return blocks.pack(weights, 4) if encoding == W4 else blocks.pack_q5_0(weights)
+        return encoding.repack(weights)

@@ -14,7 +14,7 @@ from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.header import is_gguf
 from dspark.runtime.progress import SILENT, Reporter
 
-HEAD_TYPES = ("w4", "w6", "q4_0", "q5_0", "q8_0", "bf16", "f16", "f32")
+HEAD_TYPES = ("w4", "w6", "q4_0", "q5_0", "q6_k", "q8_0", "bf16", "f16", "f32")
 
 
 def check_types(file_type: str | None, head: str | None) -> None:

@@ -12,7 +12,7 @@ from dspark.convert.architectures import architecture_of
 from dspark.convert.blocks import Floats
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.config import Config
-from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q8_0, W4, first_fitting
+from dspark.convert.encodings import BY_ID, BY_NAME, F32, Q4_0, Q4_K, Q8_0, W4, first_fitting
 from dspark.convert.lora.merged import open_checkpoint
 from dspark.convert.metadata.tokenizer import tokenizer_fields
 from dspark.convert.sketch import HeadSketch
@@ -109,10 +109,10 @@ def _stored_head(path: Path, header: Header) -> Weights | None:
 
 
 def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str | None) -> Plan:
-    if file_type == "portable":
+    if file_type == "exact":
         raise DsparkError(
-            f"--type portable holds the weights of a 4-bit AWQ checkpoint, and {checkpoint.folder} is a draft.",
-            "For a draft that stock llama.cpp loads, use --type q8_0.",
+            f"--type exact holds the weights of a 4-bit AWQ checkpoint, and {checkpoint.folder} is a draft.",
+            "For a draft that stock llama.cpp loads, use --type portable or q8_0.",
         )
     config = Config(
         checkpoint.config.path, checkpoint.config.values | checkpoint.config.section("dflash_config").values
@@ -148,7 +148,7 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
     checkpoint.refuse_others({*tensors, *TARGET_COPIES})
     rotates_neighbours = not config.switch("rope_is_neox_style", True)
     for source, (name, shape) in tensors.items():
-        usual = BY_NAME[file_type]
+        usual = Q4_K if file_type == "portable" else BY_NAME[file_type]
         if len(shape) == 1 or (name == "conf_proj.weight" and usual.block > 1):
             usual = F32
         elif name.startswith("markov") and usual.block > 1:
@@ -161,8 +161,8 @@ def plan_draft(checkpoint: Checkpoint, target: Target, file_type: str, head: str
         plan.add(name, weights, first_fitting(shape[-1], usual))
 
     # The head is the largest part of a round's drafting, and a rough copy proposes nearly the same tokens.
-    if target.head and (head or file_type == "w4"):
-        choices = (BY_NAME[head],) if head else (W4, Q4_0)
+    if target.head and (head or file_type in ("w4", "portable")):
+        choices = (BY_NAME[head],) if head else (W4 if file_type == "w4" else Q4_K, Q4_0)
         plan.add("output.weight", target.head, first_fitting(size.width, *choices))
     # A CPU reads a sketch of it instead. Stock llama.cpp would refuse those tensors, so other types go without.
     if target.head and file_type == "w4" and HeadSketch.suits(size.vocabulary, size.width):

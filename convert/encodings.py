@@ -6,8 +6,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark.convert import blocks
-from dspark.convert.blocks import Bytes, Floats
+from dspark.convert import blocks, k_quants
+from dspark.convert.blocks import Bytes, Floats, Grouped
 from dspark.runtime.modelfile.header import W4_TYPE_ID, W6_TYPE_ID
 
 
@@ -24,9 +24,19 @@ class Encoding:
         return width // self.block * self.block_bytes
 
     def encode(self, values: Floats) -> Bytes:
-        if self.bits:
-            return blocks.pack(blocks.quantize(values, self.bits), self.bits)
+        if self.bits or self == Q4_K:
+            return self.repack(blocks.quantize(values, self.bits or 4))
+        if self == Q6_K:
+            return k_quants.pack_q6_k(values)
         return np.ascontiguousarray(gguf.quantize(values, gguf.GGMLQuantizationType(self.type_id))).view(np.uint8)
+
+    def repack(self, weights: Grouped) -> Bytes:
+        """Weights that are rounded already, in a type with at least their bits. All but the K-quants hold them exactly."""
+        if self.bits:
+            return blocks.pack(weights, self.bits)
+        if self == Q6_K:
+            return k_quants.pack_q6_k(weights.values(), weights.scales)
+        return {Q4_K: k_quants.pack_q4_k, Q5_0: blocks.pack_q5_0, Q8_0: blocks.pack_q8_0}[self](weights)
 
     def decode(self, rows: Bytes) -> Floats:
         if self.bits:
@@ -43,6 +53,7 @@ W6 = Encoding("w6", W6_TYPE_ID, blocks.BLOCK, blocks.block_bytes(6), 6)
 BY_ID = {encoding.type_id: encoding for encoding in (W4, W6, *map(_stock, gguf.GGML_QUANT_SIZES))}
 BY_NAME = {encoding.name: encoding for encoding in BY_ID.values()}
 F32, F16, BF16, Q8_0, Q5_0, Q4_0 = (BY_NAME[name] for name in ("f32", "f16", "bf16", "q8_0", "q5_0", "q4_0"))
+Q6_K, Q4_K = BY_NAME["q6_k"], BY_NAME["q4_k"]
 
 
 def first_fitting(width: int, *choices: Encoding) -> Encoding:

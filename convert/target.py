@@ -11,13 +11,14 @@ from dspark.convert.architectures import USE_STOCK_CONVERTER, Llama, architectur
 from dspark.convert.awq import AwqWeights
 from dspark.convert.checkpoint import Checkpoint
 from dspark.convert.encoders.bert import ENCODERS, plan_encoder
-from dspark.convert.encodings import BY_NAME, F32, Q5_0, Q8_0, W4, W6, Encoding, first_fitting
+from dspark.convert.encodings import BY_NAME, F32, Q4_K, Q5_0, Q6_K, Q8_0, W4, W6, Encoding, first_fitting
 from dspark.convert.metadata.sampling import sampling_fields
 from dspark.convert.metadata.tokenizer import tokenizer_fields
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import ComputedVector, PlainWeights, RotaryWeights, Weights
 from dspark.convert.writer import Plan
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.modelfile.header import AWQ_FILE_TYPES
 from dspark.runtime.progress import Reporter
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -44,7 +45,7 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
     model = architecture_of(checkpoint)
     size = model.size
     awq.check_quantization(checkpoint)
-    if file_type in ("w4", "portable") and not checkpoint.is_quantized:
+    if file_type in AWQ_FILE_TYPES and not checkpoint.is_quantized:
         raise DsparkError(
             f"--type {file_type} holds the weights of a 4-bit AWQ checkpoint, and {checkpoint.folder} is not one.",
             "Use --type q8_0, bf16 or f16, or round it to 4 bits with dspark quantize --type w4.",
@@ -60,18 +61,20 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
     _add_rope_scaling(plan, model)
     plan.tokenizer = tokenizer_fields(checkpoint.folder, checkpoint.config, reporter, checkpoint.base_folder)
 
-    usual = Q8_0 if file_type in ("w4", "portable") else BY_NAME[file_type]
-    embedding_type = first_fitting(size.width, BY_NAME[head] if head else usual)
-    head_type = first_fitting(size.width, W6) if file_type == "w4" and not head else embedding_type
+    usual = Q8_0 if file_type in AWQ_FILE_TYPES else BY_NAME[file_type]
+    head_type = first_fitting(size.width, BY_NAME[head] if head else {"w4": W6, "portable": Q6_K}.get(file_type, usual))
+    # In Q6_K, one tensor serves a tied model for both.
+    is_as_head = head or (is_shared and head_type == Q6_K)
+    embedding_type = head_type if is_as_head else first_fitting(size.width, usual)
     embedding = PlainWeights(checkpoint.tensor(EMBEDDING, (size.vocabulary, size.width)))
     plan.add("token_embd.weight", embedding, embedding_type)
 
-    n_portable = 0
+    n_widened = 0
     for layer in range(size.layers):
         for part, (name, shape) in model.layer_tensors(layer).items():
             stem = f"model.layers.{layer}.{part}"
             weights, encoding = _layer_weights(checkpoint, stem, shape, file_type, usual)
-            n_portable += file_type == "w4" and encoding == Q5_0
+            n_widened += file_type != "exact" and encoding == Q5_0
             tensors = {"weight": (weights, encoding)}
             if f"{stem}.bias" in checkpoint.tensors:
                 tensors["bias"] = (PlainWeights(checkpoint.tensor(f"{stem}.bias", shape[:1])), F32)
@@ -79,8 +82,8 @@ def plan_target(checkpoint: Checkpoint, file_type: str, head: str | None, report
                 is_reordered = model.rotates_neighbours and name in ("attn_q", "attn_k")
                 rotary = RotaryWeights(weights, size.head_size) if is_reordered else weights
                 plan.add(f"blk.{layer}.{name}.{suffix}", rotary, encoding)
-    if n_portable:
-        reporter.note(f"{n_portable} tensors take the portable form: w4 needs widths of 256 and groups of 128.")
+    if n_widened:
+        reporter.note(f"{n_widened} tensors are stored as Q5_0: {file_type} needs widths of 256 and groups of 128.")
 
     norm, name = model.final_norm
     plan.add(name, PlainWeights(checkpoint.tensor(norm, (size.width,))), F32)
@@ -100,9 +103,9 @@ def _layer_weights(
         plain = PlainWeights(checkpoint.tensor(f"{stem}.weight", shape))
         return plain, F32 if len(shape) == 1 else first_fitting(shape[1], usual)
     weights = AwqWeights(checkpoint, stem, (shape[0], shape[1]))
-    if file_type not in ("w4", "portable"):
+    if file_type not in AWQ_FILE_TYPES:
         return weights, usual
-    return weights, W4 if file_type == "w4" and weights.fits_w4 else Q5_0
+    return weights, {"w4": W4, "portable": Q4_K}.get(file_type, Q5_0) if weights.fits_w4 else Q5_0
 
 
 def _check_names(checkpoint: Checkpoint, model: Llama) -> None:

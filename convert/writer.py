@@ -28,7 +28,8 @@ VALUE_TYPES: dict[type, gguf.GGUFValueType] = {int: gguf.GGUFValueType.UINT32, b
 """gguf's own choices would be a signed number and a string."""
 FILE_TYPES = {
     "w4": 88,
-    "portable": gguf.LlamaFileType.MOSTLY_Q5_0.value,
+    "portable": gguf.LlamaFileType.MOSTLY_Q4_K_S.value,
+    "exact": gguf.LlamaFileType.MOSTLY_Q5_0.value,
     "bf16": gguf.LlamaFileType.MOSTLY_BF16.value,
     "f16": gguf.LlamaFileType.MOSTLY_F16.value,
     "f32": gguf.LlamaFileType.ALL_F32.value,
@@ -94,7 +95,7 @@ def write(plan: Plan, output: Path, name: str, source: str, reporter: Reporter) 
         "general.file_type": FILE_TYPES[plan.file_type],
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         "dspark.format_version": format_version(plan.tensors),
-        VERSION_KEY: converter_version(plan.architecture == DRAFT_ARCHITECTURE),
+        VERSION_KEY: converter_version(plan.architecture == DRAFT_ARCHITECTURE, plan.file_type),
         "dspark.type": plan.file_type,
         "dspark.source": source,
         "dspark.vocabulary_sha256": vocabulary_sha256(tokens),

@@ -11,6 +11,7 @@ from dspark.runtime.engine.source import fetch_source
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.host.backends import Backend
 from dspark.runtime.lockfile import load_lockfile
+from dspark.runtime.modelfile.header import AWQ_FILE_TYPES
 from dspark.runtime.models.resolve import DemoDraft, find_model
 from dspark.runtime.models.store import convert_to, stored_draft, stored_gguf
 from dspark.runtime.placement.backend import built_gpu_engine
@@ -36,7 +37,7 @@ def fetch(model: str, base: str | None) -> None:
     "--type",
     "file_type",
     metavar="TYPE",
-    help="w4, portable, q8_0, bf16, f16 or f32. Default: w4 for AWQ checkpoints and drafts, q8_0 for others.",
+    help="w4, portable, exact, q8_0, bf16, f16 or f32. Default: w4 for AWQ checkpoints and drafts, q8_0 for others.",
 )
 @click.option("--head", metavar="TYPE", help="Type of the embedding and output head; bf16 keeps them as they are.")
 @options.model_option("--target", help="The target of a draft.")
@@ -49,7 +50,7 @@ def convert(
 
     file_type, head = file_type and file_type.lower(), head and head.lower()
     check_types(file_type, head)
-    found = find_model(model, file_type not in (None, "w4", "portable"), REPORTER, None if target else base)
+    found = find_model(model, file_type not in (None, *AWQ_FILE_TYPES), REPORTER, None if target else base)
     if found.source.is_gguf:
         raise DsparkError(
             f"{model} is a GGUF model, and convert takes a checkpoint folder.",

@@ -13,6 +13,7 @@ from dspark.convert.weights import PlainWeights
 from dspark.convert.writer import Plan
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.embedding import RANK
+from dspark.runtime.modelfile.header import AWQ_FILE_TYPES
 
 ARCHITECTURE = "bert"
 ENCODERS = tuple(
@@ -122,7 +123,7 @@ def _rows(matrix: Tensor, start: int, end: int) -> Tensor:
 
 def _check_supported(checkpoint: Checkpoint, file_type: str, is_reranker: bool) -> None:
     folder, config = checkpoint.folder, checkpoint.config
-    if file_type in ("w4", "portable"):
+    if file_type in AWQ_FILE_TYPES:
         raise DsparkError(
             f"--type {file_type} holds the weights of a 4-bit AWQ chat model, and {folder} is not one.",
             "Use --type f16, q8_0, bf16 or f32.",

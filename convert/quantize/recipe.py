@@ -33,7 +33,7 @@ class Recipe:
     def read(cls, file_type: str, imatrix: Path | None = None, calibrate: Path | None = None) -> "Recipe":
         """Checks the command's options, and makes a recipe of them."""
         name = ALIASES.get(file_type.lower(), file_type.lower())
-        if name in ("bf16", "f16", "f32", "portable"):
+        if name in ("bf16", "f16", "f32", "portable", "exact"):
             raise DsparkError(f"--type {name} is not a way to quantize.", f"Use: dspark convert MODEL --type {name}")
         if name not in TYPES:
             raise DsparkError(

@@ -65,9 +65,9 @@ def _quantized(
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch, whole_file(output) as partial:
             readable = Path(scratch, "readable.gguf")
             if source.is_gguf:
-                from dspark.convert.portable import write_portable
+                from dspark.convert.portable import write_stock_copy
 
-                write_portable(ours, readable, reporter)
+                write_stock_copy(ours, readable, "exact", reporter)
             else:
                 # A draft's acceptance counts, so it is rounded only once. A target has just 4 bits to begin with.
                 convert_to(source, readable, "bf16" if target else "q8_0", None, target, reporter)

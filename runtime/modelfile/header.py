@@ -19,6 +19,8 @@ FORMAT_VERSION = 1
 SKETCH_FORMAT_VERSION = 2
 """Only a draft with a sketch has this version. Other files stay at 1, so that earlier releases read them."""
 SKETCH, SKETCH_BASIS = SKETCH_TENSORS = "output.sketch", "output.sketch_basis"
+AWQ_FILE_TYPES = ("w4", "portable", "exact")
+"""The values of `--type` that take over an AWQ checkpoint's 4-bit codes."""
 W4_TYPE_ID, W6_TYPE_ID = OUR_TYPE_IDS = 88, 89
 FLOAT_TYPE_IDS = 0, 1, 30
 """F32, F16 and BF16."""

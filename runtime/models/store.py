@@ -114,7 +114,7 @@ def stored_draft(
     if draft.is_gguf and target_type in (None, "w4"):
         return _fast_gguf_draft(draft, target, reporter, rereads)
     # Whoever asks for a stock type wants a draft that stock llama.cpp loads too.
-    file_type = {"w4": None, "portable": "q8_0"}.get(target_type or "w4", target_type)
+    file_type = {"w4": None, "exact": "q8_0"}.get(target_type or "w4", target_type)
     its_target = target if _needs_target(draft, target, file_type, reporter) else None
     return stored_gguf(draft, file_type, None, its_target, reporter, rereads)
 
@@ -174,16 +174,16 @@ def has_our_types(path: Path) -> bool:
 
 
 def portable_gguf(path: Path, reporter: Reporter = SILENT) -> Path:
-    """The same weights for a backend without our kernels: the file itself, or an exact copy in the store."""
+    """For a backend without our kernels: the file itself, or a copy in llama.cpp's types in the store."""
     source = _file_source(path)
     output = _place(source, "portable")
     if not output.is_file() and not has_our_types(path):
         return path
 
     def make() -> None:
-        from dspark.convert.portable import write_portable
+        from dspark.convert.portable import write_stock_copy
 
-        write_portable(path, output, reporter)
+        write_stock_copy(path, output, "portable", reporter)
 
     return ensure_stored(output, make, [source], reporter)
 

@@ -72,10 +72,11 @@ def _make(output: Path, make: Callable[[], None]) -> None:
 def _is_outdated(output: Path, source: Source) -> bool:
     from dspark.convert.versions import VERSION_KEY, converter_version
 
-    if source.is_gguf:
+    if source.is_gguf and "-portable-" not in output.name:  # such a copy is ours, though its source is a GGUF file
         return False
     header = read_header(output, brief=True)
-    return bool(header.fields.get(VERSION_KEY, 1) < converter_version(is_dspark_draft(header)))
+    current = converter_version(is_dspark_draft(header), header.fields.get("dspark.type"))
+    return bool(header.fields.get(VERSION_KEY, 1) < current)
 
 
 def _convert_again(output: Path, make: Callable[[], None], sources: Sequence[Source], reporter: Reporter) -> None:

@@ -36,7 +36,7 @@ def projections(plain):
 
 @pytest.mark.parametrize(
     ("file_type", "group", "stored_as"),
-    [("w4", 128, "w4"), ("w4", 256, "w4"), ("w4", 64, "q5_0"), ("portable", 128, "q5_0")],
+    [("w4", 128, "w4"), ("w4", 256, "w4"), ("w4", 64, "q5_0"), ("exact", 128, "q5_0"), ("portable", 64, "q5_0")],
 )
 def test_awq_weights_are_held_exactly(tmp_path, monkeypatch, file_type, group, stored_as):
     monkeypatch.setattr(writer, "CHUNK_VALUES", 1)  # several chunks per tensor, as at full size
@@ -54,7 +54,7 @@ def test_only_the_tensors_that_do_not_fit_fall_back(tmp_path):
     result = dspark("convert", tmp_path / "awq", "-o", tmp_path / "out.gguf")
     types = {name: kind for name, (kind, _) in read_tensors(tmp_path / "out.gguf").items()}
     assert (types["blk.0.ffn_down.weight"], types["blk.0.ffn_up.weight"]) == ("q5_0", "w4")
-    assert "3 tensors take the portable form" in result.stderr
+    assert "3 tensors are stored as Q5_0" in result.stderr
     assert result.stdout == f"{tmp_path / 'out.gguf'}\n"
 
 

@@ -73,7 +73,8 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
     [
         ("w4", None, {}, 0.12),
         ("w4", "w6", {"tie_word_embeddings": True}, 0.25),
-        ("portable", None, {}, 0.08),
+        ("exact", None, {}, 0.08),
+        ("portable", None, {}, 0.15),
         ("f32", None, {"attention_bias": True}, 0.01),
         ("f32", None, {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, 0.01),
         ("f32", None, {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}, 0.01),
@@ -126,7 +127,7 @@ def run_stock(program, model):
     )
 
 
-@pytest.mark.parametrize("file_type", ["bf16", "f16", "q8_0", "portable"])
+@pytest.mark.parametrize("file_type", ["bf16", "f16", "q8_0", "portable", "exact"])
 def test_stock_runs_our_stock_types(stock_simple, small, tmp_path, file_type):
     convert(small.awq, tmp_path / "out.gguf", file_type)
     result = run_stock(stock_simple, tmp_path / "out.gguf")

@@ -16,7 +16,7 @@ import numpy as np
 from dspark.convert import sketch
 from dspark.convert.blocks import Bytes, Floats
 from dspark.convert.config import Config
-from dspark.convert.encodings import BF16, BY_NAME, F32, Q4_0, Q8_0, W4, W6, Encoding
+from dspark.convert.encodings import BF16, F32, Q4_0, Q4_K, Q6_K, Q8_0, W4, W6, Encoding
 from dspark.convert.transformer import Dimensions
 from dspark.convert.weights import ComputedVector, Weights
 from dspark.convert.writer import PlannedTensor, write_gguf
@@ -29,7 +29,6 @@ VENDOR_RATES = "0.88,0.78,0.70,0.63,0.56,0.51,0.46"
 DISTINCT_ROWS = 509
 LOGIT_SPREAD = 6.3
 """Makes logits as peaked as a real model's. Flat ones cost the sampler far more."""
-Q4_K, Q6_K = BY_NAME["q4_k"], BY_NAME["q6_k"]
 
 
 class RandomWeights(Weights):

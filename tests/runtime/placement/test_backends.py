@@ -172,7 +172,7 @@ def test_missing_tools_are_named_with_their_packages(engine, small, real_looking
         prepared(small, Backend.vulkan)
 
 
-def test_a_backend_without_our_kernels_gets_the_same_weights_in_stock_types(
+def test_a_backend_without_our_kernels_gets_a_copy_in_stock_types(
     real_looking, small, serve, stock_simple, monkeypatch
 ):
     monkeypatch.setattr(policy, "WITHOUT_OUR_KERNELS", (Backend.vulkan,))
@@ -181,8 +181,8 @@ def test_a_backend_without_our_kernels_gets_the_same_weights_in_stock_types(
         before, after = read_tensors(ours), read_tensors(portable)
         assert "w4" in {kind for kind, _ in before.values()}
         for name, (kind, values) in before.items():
-            assert after[name][0] == {"w4": "q5_0", "w6": "q8_0"}.get(kind, kind)
-            assert (after[name][1] == values).all()
+            assert after[name][0] == {"w4": "q4_k", "w6": "q6_k"}.get(kind, kind)
+            assert np.linalg.norm(after[name][1] - values) <= 0.012 * np.linalg.norm(values)
     assert launch.target.parent == paths.stored("models")
     assert prepared(small).target == launch.target
     assert "portable" in dspark("list").stdout
