@@ -14,7 +14,7 @@ from dspark.runtime.engine.gpu_toolchain import Tool, compiler_tool, tool_warnin
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import free_space, human_size
 from dspark.runtime.host.backends import GPU_BACKENDS, WITHOUT_OUR_KERNELS, Backend, has_module
-from dspark.runtime.host.cpu import default_threads, processor_name
+from dspark.runtime.host.cpu import processor_name, usable_cores
 from dspark.runtime.host.gpus import INSTALL_DRIVER, find_devices
 from dspark.runtime.launch.readiness import first_run_steps
 from dspark.runtime.placement.ranking import all_rankings
@@ -67,7 +67,7 @@ def _tool(tool: Tool) -> list[str]:
 
 def _cpu() -> Rows:
     yield ["cpu"]
-    yield ["  Device", f"{processor_name()}, {default_threads()} threads"]
+    yield ["  Device", f"{processor_name()}, {usable_cores().total} threads"]
     engine, compiler = ready_made_engine() or engine_folder(stock=False), compiler_tool()
     yield _tool(compiler)
     if not compiler.path:

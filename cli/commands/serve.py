@@ -88,7 +88,8 @@ def _shell_line(words: list[str]) -> str:
 
 
 def _facts(launch: Launch) -> list[list[str]]:
-    threads = f"{launch.threads} thread{'s' * (launch.threads != 1)}"
+    count = f"{launch.threads} to {launch.most_threads}" if launch.most_threads else str(launch.threads)
+    threads = f"{count} thread{'s' * (count != '1')}"
     draft = str(launch.draft or ("n-gram lookup" if launch.lookup else "none"))
     gives = "scores, for reranking" if launch.embedding == Embedding.reranker else "embeddings"
     return [

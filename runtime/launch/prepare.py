@@ -10,7 +10,7 @@ from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.host.cpu import default_threads
+from dspark.runtime.host.cpu import usable_cores
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_minicpm5_2b, require_target
 from dspark.runtime.modelfile.embedding import EMBEDDING_CONTEXT, Embedding, embedding_of
@@ -26,6 +26,8 @@ from dspark.runtime.server.memory import CONTEXT_FLAGS, context_limit
 from dspark.runtime.settings.run import RunSettings
 
 FLAGS_THAT_EXTEND_A_MODEL = {"--rope-scaling", "--rope-scale", "--rope-freq-scale", "--yarn-orig-ctx", "--override-kv"}
+
+THREAD_FLAGS = {"-t", "--threads", "-tb", "--threads-batch"}
 
 
 def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backend | None = None) -> Launch:
@@ -50,10 +52,12 @@ def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launc
         draft_source = draft_source or offered_draft(model, header, settings, reporter)
         draft = _draft_file(draft_source, model.source, reporter) if draft_source else None
         draft = draft and _usable_draft(draft, target, header, reporter)
+    threads, most_threads = _threads_for(settings)
     return replace(
         sized_launch(settings, settings.preset or model.name, target, draft, reporter),
         draft_length=settings.draft_length,
-        threads=settings.threads or default_threads(),
+        threads=threads,
+        most_threads=most_threads,
         engine=build(reporter=reporter),
         source=model.source,
         draft_source=draft_source,
@@ -83,6 +87,14 @@ def sized_launch(settings: RunSettings, name: str, target: Path, draft: Path | N
         kv_type=KvType.f16 if settings.kv_type == KvType.auto else settings.kv_type,
         may_quantize_kv=settings.kv_type == KvType.auto,
     )
+
+
+def _threads_for(settings: RunSettings) -> tuple[int, int | None]:
+    """The efficiency cores are offered to the engine too, unless the user gave a number."""
+    if settings.threads:
+        return settings.threads, None
+    cores, is_given = usable_cores(), THREAD_FLAGS & set(arguments.flags(settings.extra))
+    return cores.fast, cores.total if cores.total > cores.fast and not is_given else None
 
 
 def draft_for(model: Model, settings: RunSettings) -> Source | None:

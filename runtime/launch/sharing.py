@@ -18,7 +18,7 @@ from dspark.runtime.settings.run import REPLY_TOKENS, RunSettings
 def _identity(launch: Launch) -> str:
     """A hash of what decides a reply. It covers the sources and not the files, as a backend may run copies."""
     sources = [source and source.key() for source in (launch.source, launch.draft_source)]
-    settings = (launch.draft_length, launch.lookup, launch.threads, tuple(launch.extra))
+    settings = (launch.draft_length, launch.lookup, launch.threads, launch.most_threads, tuple(launch.extra))
     return short_hash(sources, str(launch.engine), settings)
 
 

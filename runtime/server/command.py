@@ -56,6 +56,8 @@ class Launch:
     extra: Sequence[str] = ()
     """Passed to llama-server last, so they win."""
     _: KW_ONLY
+    most_threads: int | None = None
+    """If given, the CPU's engine measures which number between `threads` and this is fastest."""
     engine: Path
     """The folder of the CPU's engine."""
     source: Source | None = None
@@ -69,7 +71,7 @@ class Launch:
     """With --ctx auto, the size that it aims for. `context` is as much of that as fits in memory."""
     kv_type: KvType = KvType.f16
     may_quantize_kv: bool = False
-    """Whether Q8_0 may take the place of an F16 cache that does not fit."""
+    """Whether Q8_0 may take the place of an F16 cache, where it is faster or F16 does not fit."""
     prompt_cache: Path | None = None
     slot_folder: Path | None = None
     idle_seconds: int | None = None
@@ -163,9 +165,15 @@ def _sampling_flags(model: Path) -> dict[str, str]:
     }
 
 
+def _thread_flags(launch: Launch) -> dict[str, str]:
+    if launch.most_threads and not launch.gpu:
+        return {"threads": str(launch.most_threads), "threads-min": str(launch.threads)}
+    return {"threads": str(launch.threads)} if launch.threads else {}
+
+
 def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     flags = {"model": str(launch.target)} | _device_flags(engine, launch) | _batch_flags(launch)
-    flags |= {"ctx-size": str(launch.context)} | ({"threads": str(launch.threads)} if launch.threads else {})
+    flags |= {"ctx-size": str(launch.context)} | _thread_flags(launch)
     flags |= _sampling_flags(launch.target) | {"reasoning": "off"} | launch.defaults
     flags |= {"model-argument": launch.argument} if launch.argument and launch.argument != launch.alias else {}
     quantized = [] if launch.kv_type == KvType.f16 else [str(launch.kv_type)]
@@ -179,7 +187,7 @@ def _model_flags(engine: Path, launch: Launch) -> dict[str, str]:
     models = [(str(model), model.stat().st_size) for model in (launch.target, launch.draft) if model]
     device = [launch.gpu.name] if launch.gpu else []
     if costs := paths.writable("costs"):
-        key = short_hash(engine.name, *models, launch.threads, launch.extra, *device, *quantized)
+        key = short_hash(engine.name, *models, _thread_flags(launch), launch.extra, *device, *quantized)
         flags["draft-costs"] = str(costs / f"{key}.txt")
     return flags | {"draft-length": launch.draft_length}
 

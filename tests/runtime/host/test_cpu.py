@@ -1,11 +1,14 @@
 """Threads and compiler jobs, on made-up processors and containers."""
 
 import struct
+from dataclasses import replace
 
 import pytest
-from harness import dspark
 
 from dspark.runtime.host import cpu, limits
+from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.server.command import server_command
+from dspark.runtime.settings.run import run_settings
 
 
 def write(folder, files):
@@ -29,21 +32,21 @@ BIG_LITTLE = per_processor("cpu_capacity", [400, 400, 400, 860, 1024])
 @pytest.mark.parametrize(
     ("files", "allowed", "expected"),
     [
-        (HYBRID, range(7), 2),
-        (HYBRID, [4, 5, 6], 3),
-        (SIBLINGS, range(4), 2),
-        (SIBLINGS, [0, 2], 1),
-        (BIG_LITTLE, range(5), 2),
-        ({}, range(3), 3),
+        (HYBRID, range(7), (2, 5)),
+        (HYBRID, [4, 5, 6], (3, 3)),
+        (SIBLINGS, range(4), (2, 2)),
+        (SIBLINGS, [0, 2], (1, 1)),
+        (BIG_LITTLE, range(5), (2, 5)),
+        ({}, range(3), (3, 3)),
     ],
 )
-def test_linux_counts_allowed_performance_cores(tmp_path, files, allowed, expected):
+def test_linux_counts_allowed_cores_and_the_fast_ones(tmp_path, files, allowed, expected):
     assert cpu.linux_cores(set(allowed), write(tmp_path, files)) == expected
 
 
 def test_windows_counts_its_fastest_class():
     records = b"".join(struct.pack("<IIBB38x", 0, 48, 1, rank) for rank in (1, 1, 0, 0, 0))
-    assert cpu.windows_cores(records) == 2
+    assert cpu.windows_cores(records) == (2, 5)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +64,23 @@ def test_a_containers_limits_bound_threads_and_compilers(tmp_path, monkeypatch, 
     monkeypatch.setattr(limits, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(limits, "_proc_field", lambda *_: "64000000 kB")
     monkeypatch.setattr(limits, "allowed_processors", lambda: set(range(8)))
-    monkeypatch.setattr(cpu, "linux_cores", lambda *_: 8)
+    monkeypatch.setattr(cpu, "linux_cores", lambda *_: cpu.Cores(8, 8))
     monkeypatch.setattr("sys.platform", "linux")
     assert (cpu.default_threads(), limits.compile_jobs()) == (threads, jobs)
 
 
-def test_the_engine_gets_the_default(engine, small):
-    assert f"--threads {cpu.default_threads()}" in dspark("serve", small.target, "--print-command").stdout
+@pytest.mark.parametrize(
+    ("cores", "threads", "extra", "expected"),
+    [
+        ((2, 10), None, (), "--threads 10 --threads-min 2"),
+        ((8, 8), None, (), "--threads 8"),
+        ((2, 10), 6, (), "--threads 6"),
+        ((2, 10), None, ("-t", "6"), "-t 6"),
+    ],
+)
+def test_the_engine_gets_every_core_unless_a_number_is_given(
+    engine, small, monkeypatch, cores, threads, extra, expected
+):
+    monkeypatch.setattr("dspark.runtime.launch.prepare.usable_cores", lambda: cpu.Cores(*cores))
+    command = " ".join(server_command(prepare(replace(run_settings(str(small.target)), threads=threads, extra=extra))))
+    assert expected in command and ("--threads-min" in command) == ("--threads-min" in expected)

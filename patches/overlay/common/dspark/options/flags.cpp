@@ -71,6 +71,16 @@ static void exit_with_stdin(common_params &) {
     }).detach();
 }
 
+// The CPU backend is a library of its own, which no setting of ours reaches in another way.
+static void set_least_threads(common_params &, int value) {
+    const std::string text = std::to_string(at_least(value, 1));
+#ifdef _WIN32
+    _putenv_s("DSPARK_THREADS_MIN", text.c_str());
+#else
+    setenv("DSPARK_THREADS_MIN", text.c_str(), 1);
+#endif
+}
+
 static served_model_flags & model_flags() {
     static served_model_flags flags;
     return flags;
@@ -96,6 +106,9 @@ static void set_chat_defaults(common_params &, const std::string & text) {
 
 static std::vector<common_arg> server_args() {
     return {
+        common_arg({ "--threads-min" }, "N",
+                   "let the CPU use as few as N of its threads, where that measures faster (default: always all)",
+                   set_least_threads),
         common_arg({ "--prompt-dir" }, "DIR", "folder that keeps the state of prompts between runs (default: none)",
                    [](common_params & params, const std::string & value) { params.dspark.prompt_dir = value; }),
         common_arg({ "--prompt-dir-size" }, "MIB",

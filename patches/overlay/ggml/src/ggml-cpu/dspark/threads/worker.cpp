@@ -15,10 +15,13 @@ namespace {
 using namespace std::chrono_literals;
 using clock = std::chrono::steady_clock;
 
-constexpr int  SPINS_A_LOOK      = 64;     // between looks at the clock and at the other threads' tasks
-constexpr auto LEAST_PATIENCE    = 10us;
-constexpr auto BLIND_PATIENCE    = 300us;  // of a thread that has done none of the phase's items
-constexpr auto SPIN_BEFORE_YIELD = 200us;
+constexpr int  SPINS_A_LOOK   = 64;     // between looks at the clock and at the other threads' tasks
+constexpr auto LEAST_PATIENCE = 10us;
+constexpr auto BLIND_PATIENCE = 300us;  // of a thread that has done none of the phase's items
+
+// The thread that is late may need this core. But if another program gets it instead, that costs milliseconds.
+constexpr auto SPIN_ON_SHARED_CORE = 50us;
+constexpr auto SPIN_ON_OWN_CORE    = 5ms;
 
 void relax() {
 #if defined(__x86_64__) || defined(_M_X64)
@@ -70,6 +73,7 @@ void worker::run_phase(int64_t n_items, grain sizes, const task & compute, const
     if (is_over()) {
         return;
     }
+    place.keep_apart();
 
     task_board::slot * own     = compute && index < task_board::N_SLOTS ? &board.held[index] : nullptr;
     const auto         started = clock::now();
@@ -99,8 +103,8 @@ void worker::run_phase(int64_t n_items, grain sizes, const task & compute, const
                 run_task(item, nullptr);
             }
         }
-        if (waited > SPIN_BEFORE_YIELD && !is_over()) {
-            std::this_thread::yield();  // the thread that is late may need this core
+        if ((waited > SPIN_ON_OWN_CORE || (waited > SPIN_ON_SHARED_CORE && place.may_be_shared())) && !is_over()) {
+            std::this_thread::yield();
         }
     }
 }

@@ -5,6 +5,8 @@
 // between two phases may read only what stays the same throughout, such as the shapes of tensors.
 #pragma once
 
+#include "seat.h"
+
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -18,7 +20,7 @@ struct grain {
 
 // What the threads share. Items are numbered through all phases.
 struct task_board {
-    static constexpr int     N_SLOTS = 64;
+    static constexpr int     N_SLOTS = seating::N_SEATS;
     static constexpr int64_t NO_TASK = -1;
 
     struct alignas(64) slot {
@@ -28,7 +30,8 @@ struct task_board {
     alignas(128) std::atomic<int64_t> n_taken{ 0 };
     alignas(128) std::atomic<int64_t> n_done{ 0 };
     alignas(128) std::atomic<int> n_left{ 0 };
-    slot held[N_SLOTS];  // by thread: the task that others may take from it
+    slot    held[N_SLOTS];  // by thread: the task that others may take from it
+    seating seats;
 };
 
 // One thread's way through a series of phases. The board is free for another series once all workers are destroyed.
@@ -36,7 +39,11 @@ class worker {
   public:
     const int n_threads;
 
-    worker(task_board & board, int index, int n_threads) : n_threads(n_threads), board(board), index(index) {}
+    worker(task_board & board, int index, int n_threads) :
+        n_threads(n_threads),
+        board(board),
+        index(index),
+        place(board.seats, index, n_threads) {}
 
     worker(const worker &) = delete;
     ~worker();
@@ -61,6 +68,7 @@ class worker {
 
     task_board & board;
     const int    index;
+    seat         place;
     int64_t      n_earlier = 0;  // the items of the phases before this one
 
     void run_phase(int64_t n_items, grain sizes, const task & compute, const task & publish);
