@@ -17,7 +17,7 @@ from dspark.runtime.placement.ranking import load_ranking
 from dspark.runtime.placement.verdicts import Verdict, is_news, load_verdict, save_verdict
 from dspark.runtime.progress import Reporter
 from dspark.runtime.server.command import KvType, Launch
-from dspark.runtime.server.memory import crowding_warning, fit_in_memory
+from dspark.runtime.server.memory import crowding_warning, fit_in_memory, prefers_q8_0
 
 USING_CPU = "Using the CPU. dspark doctor says more."
 QUICK_TO_BUILD = (Backend.metal,)
@@ -157,7 +157,7 @@ def _with_notes(placed: Launch, reporter: Reporter) -> Launch:
     if placed.auto_context and placed.context < placed.auto_context:
         cache = f"{placed.kv_type.upper()} cache"
         reporter.note(f"The free memory holds a context of {placed.context} tokens, with its {cache}.")
-    elif placed.may_quantize_kv and placed.kv_type == KvType.q8_0:
+    elif placed.may_quantize_kv and placed.kv_type == KvType.q8_0 and not prefers_q8_0(placed):
         reporter.note(f"A context of {placed.context} tokens fits in memory only with a Q8_0 cache, so that is used.")
     if warning := crowding_warning(placed):
         reporter.note(warning)

@@ -11,6 +11,7 @@ from pathlib import Path
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
 from dspark.runtime.host.backends import WITHOUT_OUR_KERNELS
+from dspark.runtime.host.cpu import has_our_kernels
 from dspark.runtime.host.limits import available_memory, obtainable_memory
 from dspark.runtime.modelfile.draft_match import is_ordinary_draft
 from dspark.runtime.modelfile.footprint import embedding_bytes
@@ -29,6 +30,10 @@ Q8_0_BLOCK = 32
 BYTES_PER_VALUE = {KvType.f16: 2, KvType.q8_0: (Q8_0_BLOCK + 2) / Q8_0_BLOCK}
 CONTEXT_FLAGS = {"-c", "--ctx-size"}
 FLAGS_THAT_CHANGE_THE_PLAN = CONTEXT_FLAGS | {"-ctk", "--cache-type-k", "-ctv", "--cache-type-v"}
+FLAGS_THAT_KEEP_F16 = {"-ctk", "--cache-type-k", "-ctv", "--cache-type-v", "-fa", "--flash-attn", "--slot-save-path"}
+"""A quantized cache needs flash attention, and a saved slot opens only with the type that it was saved in."""
+ROTATED_HEAD = 64
+"""llama.cpp rotates the heads of a quantized cache, which evens out their outliers, if this divides their size."""
 FLAGS_THAT_SPARE_A_GPU = {"-ngl", "--gpu-layers", "--n-gpu-layers", "-nkvo", "--no-kv-offload"}
 
 
@@ -66,6 +71,16 @@ def _takes_q8_0(model: Path) -> bool:
 def least_memory(weight_bytes: int) -> int:
     """What files of this size take before any context. It is all that can be known before they are here."""
     return WORKING_BYTES + weight_bytes
+
+
+def prefers_q8_0(launch: Launch) -> bool:
+    """Our CPU kernels read a Q8_0 cache fastest. What it costs in quality was measured only for Llama models."""
+    if launch.gpu or launch.embedding or FLAGS_THAT_KEEP_F16 & set(arguments.flags(launch.extra)):
+        return False
+    header = read_header(launch.target, brief=True)
+    key_size, value_size = _head_sizes(header)
+    is_llama = header.fields.get("general.architecture") == "llama"
+    return is_llama and key_size == value_size and key_size % ROTATED_HEAD == 0 and has_our_kernels()
 
 
 def _fixed_bytes(launch: Launch) -> int:
@@ -106,7 +121,7 @@ def fit_in_memory(launch: Launch) -> Launch:
     """The launch with the type of cache and the context that fit, or an error that names a context which would."""
     launch = replace(launch, context=launch.auto_context or launch.context)
     if launch.may_quantize_kv:
-        launch = replace(launch, kv_type=KvType.f16)
+        launch = replace(launch, kv_type=KvType.q8_0 if prefers_q8_0(launch) else KvType.f16)
     elif launch.kv_type == KvType.q8_0 and not _takes_q8_0(launch.target):
         raise DsparkError(
             f"A Q8_0 cache needs a head size that divides by {Q8_0_BLOCK}, and {launch.name} has another.",
@@ -117,8 +132,8 @@ def fit_in_memory(launch: Launch) -> Launch:
     if flags & set(arguments.flags(launch.extra)) or _fits(launch, budget):
         return launch
     # Only our Q8_0 attention is known to give a token the same result in every size of batch.
-    has_our_kernels = not launch.gpu or launch.gpu.backend not in WITHOUT_OUR_KERNELS
-    if launch.may_quantize_kv and has_our_kernels and _takes_q8_0(launch.target):
+    is_ours = not launch.gpu or launch.gpu.backend not in WITHOUT_OUR_KERNELS
+    if launch.may_quantize_kv and is_ours and _takes_q8_0(launch.target):
         launch = replace(launch, kv_type=KvType.q8_0)
     if _fits(launch, budget):
         return launch

@@ -98,7 +98,7 @@ def test_the_banner_stands_clear_of_the_log_in_a_terminal(engine, small):
     assert facts == {
         "Model": f"target ({small.target})",
         "Draft": str(small.draft),
-        "Context": "8192 tokens, F16 cache",
+        "Context": "8192 tokens, Q8_0 cache",
         "Backend": "cpu, 1 thread",
     }
 

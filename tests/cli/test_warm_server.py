@@ -40,7 +40,7 @@ def test_a_detached_server_answers_chat_until_it_is_stopped(detach, small, home)
     url = detach(small.awq, "--draft", small.dspark, env=os.environ | {"DSPARK_API_KEY": "secret"})
     (registration,) = running_servers()
     assert registration.path.stat().st_mode & 0o077 == 0
-    assert dspark("ps").stdout.splitlines()[1].split()[:5] == ["awq", f"{url}/v1", "cpu", "8192", "f16"]
+    assert dspark("ps").stdout.splitlines()[1].split()[:5] == ["awq", f"{url}/v1", "cpu", "8192", "q8_0"]
 
     # No second copy of the model would fit.
     dspark("chat", small.awq, "--draft", small.dspark, *QUESTION, env=os.environ | {"DSPARK_MEMORY": "1MB"})
@@ -67,9 +67,9 @@ def test_only_the_same_model_and_settings_are_shared(detach, small, tmp_path, ca
             assert reply["model"] == launch.alias
             return not isinstance(server, ServerProcess)
 
-    assert is_shared(small.target) and is_shared(second, backend="cpu", kv_type="f16", ctx=8192)
+    assert is_shared(small.target) and is_shared(second, backend="cpu", kv_type="q8_0", ctx=8192)
     assert not is_shared(second, may_share=False)
-    for other in ({"ctx": 512}, {"kv_type": "q8_0"}, {"draft": str(small.draft)}, {"no_draft": True}):
+    for other in ({"ctx": 512}, {"kv_type": "f16"}, {"draft": str(small.draft)}, {"no_draft": True}):
         assert not is_shared(second, **other)
         assert "with other settings" in capsys.readouterr().err
     os.utime(second, (1, 1))

@@ -75,7 +75,7 @@ def mock(engine, tmp_path, monkeypatch):
 
 def prepared(small, **settings):
     gpus.find_devices.cache_clear()  # as in a new process
-    return prepare(RunSettings(str(small.target), str(small.draft), threads=1, **settings), REPORTER)
+    return prepare(RunSettings(str(small.target), draft=str(small.draft), threads=1, **settings), REPORTER)
 
 
 def test_a_gpu_is_tried_once_and_a_warm_start_asks_nothing(mock, small, monkeypatch, capsys):

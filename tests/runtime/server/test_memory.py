@@ -20,7 +20,7 @@ from dspark.runtime.launch.prepare import prepare
 from dspark.runtime.placement.backend import on_cpu
 from dspark.runtime.server import memory
 from dspark.runtime.server.command import server_command
-from dspark.runtime.server.memory import count_fitting_together, crowding_warning, memory_needed
+from dspark.runtime.server.memory import count_fitting_together, crowding_warning, fit_in_memory, memory_needed
 from dspark.runtime.settings.run import run_settings
 
 CONTEXT, LIMIT = 65536, 131072
@@ -54,7 +54,7 @@ def test_auto_grows_for_a_long_input_and_a_number_does_not(engine, long):
 
 def test_chat_makes_room_for_piped_text_and_files(engine, long, tmp_path, monkeypatch):
     """With too little memory, the note shows that a larger context was aimed for."""
-    monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(long, 33024)) / 1e6:f}MB")
+    monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(prepared(long, 33024, kv_type='f16')) / 1e6:f}MB")
     (file := tmp_path / "notes.txt").write_text("\x01" * 40_000)
     chat = ("chat", long, "--kv-type", "f16", "--threads", 1, "--max-tokens", 1, "-p", "Hi")
     assert "holds a context" not in dspark(*chat).stderr
@@ -66,7 +66,7 @@ def test_auto_shrinks_to_the_free_memory(engine, long, monkeypatch, capsys):
     def allow(context):
         monkeypatch.setenv("DSPARK_MEMORY", f"{memory_needed(replace(roomy, context=context)) / 1e6:f}MB")
 
-    roomy = prepared(long, "auto")
+    roomy = prepared(long, "auto", kv_type="f16")
     allow(10_000)
     assert prepared(long, "auto", kv_type="f16").context == 9984
     assert "holds a context of 9984 tokens" in capsys.readouterr().err
@@ -98,7 +98,19 @@ def test_memory_is_taken_as_the_context_fills(serve, long):
     assert resident(LIMIT) - resident(8192) < cache / 10
 
 
-def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, capsys):
+def test_auto_takes_q8_0_where_our_cpu_kernels_read_it_fastest(engine, long, monkeypatch, capsys):
+    launch = prepared(long)
+    assert launch.kv_type == "q8_0" and capsys.readouterr().err == ""
+    assert prepared(long, kv_type="f16").kv_type == "f16"
+    for extra in (("-fa", "off"), ("--slot-save-path", "slots")):
+        assert fit_in_memory(replace(launch, extra=extra)).kv_type == "f16"
+    assert fit_in_memory(replace(launch, gpu=Gpu(Backend.vulkan, engine, "", "", 10**10, True))).kv_type == "f16"
+    monkeypatch.setattr(memory, "_head_sizes", lambda header: [96, 96])
+    assert prepared(long).kv_type == "f16"
+
+
+def test_elsewhere_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, capsys):
+    monkeypatch.setattr(memory, "has_our_kernels", lambda: False)
     roomy = prepared(long)
     assert roomy.kv_type == "f16" and "--cache-type-k" not in server_command(roomy)
 
@@ -113,6 +125,7 @@ def test_auto_takes_q8_0_only_where_f16_does_not_fit(engine, long, monkeypatch, 
 
 
 def test_every_check_leaves_out_the_embedding_unless_a_gpu_holds_it(engine, long, monkeypatch):
+    monkeypatch.setattr(memory, "has_our_kernels", lambda: False)
     launch, embedding = prepared(long), tiny.VOCAB * tiny.WIDTH * 34 // 32
     least = memory_needed(launch)
     assert memory_needed(replace(launch, context=0)) == memory.WORKING_BYTES + long.stat().st_size - embedding
