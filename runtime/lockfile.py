@@ -3,8 +3,9 @@
 import functools
 import os
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError
@@ -38,8 +39,7 @@ class PinnedAdapter(PinnedCheckpoint):
     base_revision: str | None
 
 
-@dataclass(frozen=True)
-class Pair:
+class Pair(NamedTuple):
     target: str
     draft: str
     unquantized: str | None = None
@@ -49,8 +49,7 @@ class Pair:
     """Whether the draft is a model that also answers alone."""
 
 
-@dataclass(frozen=True)
-class EngineSource:
+class EngineSource(NamedTuple):
     package: str
     version: str
     folder: str
@@ -59,16 +58,15 @@ class EngineSource:
     sha256: str
 
 
-@dataclass(frozen=True)
-class Lockfile:
+class Lockfile(NamedTuple):
     engine: EngineSource
     pairs: dict[str, Pair]
     checkpoints: dict[str, PinnedCheckpoint]
-    notices: dict[str, str] = field(default_factory=dict)
+    notices: dict[str, str]
     """By checkpoint: what a user must know of its licence before downloading it."""
-    incomplete: frozenset[str] = frozenset()
+    incomplete: frozenset[str]
     """The checkpoints that have more files than the lock lists."""
-    sizes: dict[str, int] = field(default_factory=dict)
+    sizes: dict[str, int]
     """By checkpoint: the bytes to download, as far as they are known."""
 
 

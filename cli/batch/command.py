@@ -20,7 +20,7 @@ from dspark.cli.batch.running import ROWS_TOGETHER, Job, Writer, settings_for_ro
 from dspark.cli.batch.template import Template
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.launch.sharing import reuse_or_start
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.schemas import load_schema
 from dspark.runtime.settings.layers import load_settings

@@ -6,15 +6,14 @@ than any in the file, so the files can be told from the question again, and a sa
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MAX_CHARACTERS_PER_TOKEN = 64
 """Far above the average of any real text. It only keeps a huge or endless input from filling the memory."""
 FENCED_FILE = re.compile(r"File: ([^\n]+)\n(`{3,})\n(.*?)\n\2\n\n", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(NamedTuple):
     name: str
     text: str
 

@@ -13,7 +13,7 @@ from dspark.cli.chat.reply import Reply
 from dspark.cli.chat.reply_notes import acceptance, speed, why_short
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.launch.sharing import reuse_or_start
 from dspark.runtime.server.client import Summary, ToolCall
 from dspark.runtime.server.command import Launch
 from dspark.runtime.server.process import Server, ServerProcess

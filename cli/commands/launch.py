@@ -15,8 +15,7 @@ from dspark.runtime.agents.setups import AGENTS, Agent, Endpoint, Setup
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError, did_you_mean
 from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.sharing import find_server
-from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.launch.sharing import find_server, reuse_or_start
 from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.placement.backend import place
 from dspark.runtime.server.access import api_key

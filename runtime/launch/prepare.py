@@ -9,7 +9,7 @@ from dspark.runtime.engine.background import building_in_background
 from dspark.runtime.engine.build import build
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import human_size
-from dspark.runtime.host.backends import Backend
+from dspark.runtime.host.backends import GPU_BACKENDS, Backend
 from dspark.runtime.host.cpu import usable_cores
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.draft_match import check_files_match, is_minicpm5_2b, require_target
@@ -18,7 +18,6 @@ from dspark.runtime.modelfile.header import Header, read_header
 from dspark.runtime.models.resolve import DEFAULT_MODEL, Model, Source, find_model, may_be_borrowed
 from dspark.runtime.models.store import is_stored, stored_draft, stored_gguf
 from dspark.runtime.models.upkeep import DamagedFile
-from dspark.runtime.placement.backend import check_backend, place
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import KvType, Launch
@@ -32,12 +31,17 @@ THREAD_FLAGS = {"-t", "--threads", "-tb", "--threads-batch"}
 
 def prepare(settings: RunSettings, reporter: Reporter = SILENT, only_gpu: Backend | None = None) -> Launch:
     """With `only_gpu`, auto chooses between that backend and the CPU."""
+    from dspark.runtime.placement.backend import place
+
     return place(unplaced_launch(settings, reporter), settings.backend, reporter, only_gpu)
 
 
 def unplaced_launch(settings: RunSettings, reporter: Reporter = SILENT) -> Launch:
     """A launch with its files and its engine. It has no backend yet, and may not fit in memory."""
-    check_backend(settings.backend)
+    if settings.backend in GPU_BACKENDS:
+        from dspark.runtime.placement.backend import check_backend
+
+        check_backend(settings.backend)
     model = find_model(settings.model, base=settings.base, reporter=reporter)
     draft_source = draft_for(model, settings)
 

@@ -1,13 +1,14 @@
 """Lets one command use the server that another has started, and so skip loading the model."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.files import short_hash
 from dspark.runtime.host.backends import Backend
-from dspark.runtime.progress import Reporter
+from dspark.runtime.launch.prepare import unplaced_launch
+from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server.command import CHAT_DEFAULTS, KvType, Launch
 from dspark.runtime.server.process import Server, ServerProcess
 from dspark.runtime.server.registry import Registration, ServedModel, running_servers
@@ -71,3 +72,20 @@ def find_server(launch: Launch, settings: RunSettings, reporter: Reporter) -> tu
     if urls := [registration.server().url for model, registration in served if model.name == launch.alias]:
         reporter.note(f"The server at {urls[0]} runs {launch.name} with other settings, so it is loaded once more.")
     return None
+
+
+@contextmanager
+def reuse_or_start(
+    settings: RunSettings, reporter: Reporter = SILENT, may_share: bool = True
+) -> Iterator[tuple[Launch, Server]]:
+    """A running server with the same model and settings, or else a private one."""
+    launch = unplaced_launch(settings, reporter)
+    # Before the check of memory, of which that server holds its share already.
+    if may_share and (found := find_server(launch, settings, reporter)):
+        yield found
+        return
+    from dspark.runtime.launch.start import start  # a warm chat has no use for these
+    from dspark.runtime.placement.backend import place
+
+    with start([place(launch, settings.backend, reporter)], reporter) as (placed, server):
+        yield placed[0], server

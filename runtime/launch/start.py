@@ -6,16 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.launch.prepare import unplaced_launch
-from dspark.runtime.launch.sharing import find_server
 from dspark.runtime.placement import gpu_trial
-from dspark.runtime.placement.backend import USING_CPU, on_cpu, place
+from dspark.runtime.placement.backend import USING_CPU, on_cpu
 from dspark.runtime.placement.verdicts import forget_verdict
 from dspark.runtime.progress import SILENT, Reporter
 from dspark.runtime.server.command import Launch, router_command, server_command
 from dspark.runtime.server.memory import count_fitting_together, memory_needed
-from dspark.runtime.server.process import Address, Server, ServerProcess, run_server
-from dspark.runtime.settings.run import RunSettings
+from dspark.runtime.server.process import Address, ServerProcess, run_server
 
 
 def command_for(launches: Sequence[Launch]) -> list[str]:
@@ -49,20 +46,6 @@ def start(
             launches = _leave_gpu(launches, error, reporter)
             server = stack.enter_context(run_server(command_for(launches), address, log, outlives=outlives))
         yield launches, server
-
-
-@contextmanager
-def reuse_or_start(
-    settings: RunSettings, reporter: Reporter = SILENT, may_share: bool = True
-) -> Iterator[tuple[Launch, Server]]:
-    """A running server with the same model and settings, or else a private one."""
-    launch = unplaced_launch(settings, reporter)
-    # Before the check of memory, of which that server holds its share already.
-    if may_share and (found := find_server(launch, settings, reporter)):
-        yield found
-        return
-    with start([place(launch, settings.backend, reporter)], reporter) as (placed, server):
-        yield placed[0], server
 
 
 def settle_backend(launch: Launch, reporter: Reporter) -> Launch:

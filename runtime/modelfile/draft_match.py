@@ -4,8 +4,8 @@ import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.modelfile.header import FLOAT_TYPE_IDS, Header, read_header
@@ -29,8 +29,7 @@ MINICPM5_2B_SHAPE = {
 MINICPM5_VOCABULARY = 130560
 
 
-@dataclass(frozen=True)
-class TargetTraits:
+class TargetTraits(NamedTuple):
     """What a target has, or what a draft expects of one. None where unknown."""
 
     width: int | None

@@ -2,16 +2,15 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from dspark.runtime.modelfile.header import damaged, read_header
 from dspark.runtime.modelfile.parts import parts_of
 
 
-@dataclass(frozen=True)
-class TensorSize:
+class TensorSize(NamedTuple):
     n_weights: int
     n_bytes: int
 

@@ -8,9 +8,8 @@ import mmap
 import re
 import struct
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from dspark.runtime.errors import DsparkError
 
@@ -44,8 +43,7 @@ _OTHER_FORMATS = {
 """By their first bytes: what people are left with in place of a GGUF file."""
 
 
-@dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     """Rows first, as in NumPy."""
     type_id: int
@@ -53,8 +51,7 @@ class StoredTensor:
     """From the start of the file."""
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     fields: dict[str, Any]
     tensors: dict[str, StoredTensor]
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dspark.runtime import paths
 from dspark.runtime.errors import DsparkError, did_you_mean
@@ -175,8 +176,7 @@ class DemoDraft(Source):
             yield Path(folder)
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     name: str
     source: Source
     draft: Source | None = None

@@ -13,14 +13,12 @@ if TYPE_CHECKING:
     import http.client  # it brings TLS and email, which can load while a new server starts
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(NamedTuple):
     text: str
     is_thinking: bool
 
 
-@dataclass(frozen=True)
-class PromptProgress:
+class PromptProgress(NamedTuple):
     """Counts only the tokens that were not in the cache. A request asks for it with `return_progress`."""
 
     done: int

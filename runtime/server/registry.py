@@ -1,5 +1,7 @@
 """The servers that `dspark serve` has running, so that other commands can find, use and stop them."""
 
+import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,6 +51,15 @@ class Registration:
     def server(self, model: str | None = None) -> Server:
         """`model` is the one that its requests go to."""
         return Server(Client(self.host, self.port, self.key, model if len(self.models) > 1 else None), self.log)
+
+    def is_running(self) -> bool:
+        """Linux is asked directly, as importing psutil would take a twentieth of a warm chat's time."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                words = os.fsdecode(Path(f"/proc/{self.pid}/cmdline").read_bytes()).split("\0")[:-1]
+                return words[-len(self.command) :] == self.command
+            return False
+        return self.process() is not None
 
     def process(self) -> "psutil.Process | None":
         import psutil
@@ -106,7 +117,7 @@ def running_servers() -> list[Registration]:
     found = []
     for path in sorted(paths.home().glob("servers/*.json")):
         if registration := read_record(path, Registration, VERSION):
-            if registration.process():
+            if registration.is_running():
                 found.append(registration)
             else:
                 registration.forget()

@@ -14,13 +14,14 @@ from harness import DSPARK, ROOT, dspark, refusal, request, wait_until_gone
 
 from dspark.runtime import paths
 from dspark.runtime.console import REPORTER
-from dspark.runtime.launch.start import reuse_or_start
+from dspark.runtime.launch.sharing import reuse_or_start
 from dspark.runtime.records import read_record
 from dspark.runtime.server.process import LOOPBACK, ServerProcess, claim_port
 from dspark.runtime.server.registry import Registration, running_servers
 from dspark.runtime.settings.run import RunSettings
 
 QUESTION = ("-p", "Hi", "--max-tokens", 3, "--threads", 1)
+OFF_LINUX = set() if sys.platform == "linux" else {"psutil"}
 ONLY_TRIED = {"org"}
 """The standard library looks for Jython."""
 
@@ -128,7 +129,9 @@ def test_a_warm_chat_imports_only_what_it_needs(detach, small):
     )
     imported = set(re.findall(r"\| +([\w.]+)$", result.stderr.partition("| site\n")[2], re.MULTILINE))
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages - ONLY_TRIED <= {"dspark", "click", "msgspec", "platformdirs", "psutil", "typing_extensions"}
+    assert packages - ONLY_TRIED <= {"dspark", "click", "msgspec", "platformdirs", "typing_extensions"} | OFF_LINUX
     assert "dspark.runtime.launch.sharing" in imported
     slow = {"asyncio", "concurrent.futures", "importlib.metadata", "logging", "sqlite3", "tarfile", "zipfile"}
-    assert not imported & (slow | {"dspark.runtime.models.network", "dspark.convert.writer"})
+    assert not imported & (
+        slow | {"dspark.runtime.models.network", "dspark.runtime.placement", "dspark.convert.writer"}
+    )
