@@ -2,7 +2,8 @@
 
     python tools/bench/loop_estimates.py
 
-It prints multiply-adds per cycle for 8 tokens. llvm-mca takes every load to hit the L1 cache, and sees no outer loop.
+It prints multiply-adds per cycle for 1 token, for 8 and for a prompt. llvm-mca takes every load to hit the L1 cache,
+and sees no outer loop.
 Needs an x86 machine with Debian's llvm-19 and g++-aarch64-linux-gnu.
 """
 
@@ -19,6 +20,7 @@ PROCESSORS = {
     "Skylake Xeon (AVX-512)": (X86, "skylake-avx512", "skylake-avx512"),
     "Zen 4 (AVX-512 VNNI)": (X86, "icelake-client", "znver4"),
     "Neoverse N1 (dot products)": (ARM, "armv8.2-a+dotprod", "neoverse-n1"),
+    "Neoverse V2 (dot products)": (ARM, "armv8.2-a+dotprod", "neoverse-v2"),
     "Neoverse V2 (i8mm)": (ARM, "armv8.2-a+dotprod+i8mm", "neoverse-v2"),
 }
 MULTIPLY_ADDS = {
@@ -27,7 +29,17 @@ MULTIPLY_ADDS = {
     r"\t[su]+dot\t": 16,
     r"\t[su]+mmla\t": 32,
 }
-ITERATIONS = 100
+ITERATIONS = 20
+# Only W4's loops, which compile in a second. A kernel that does not unpack reads a prompt 8 tokens at a time.
+SOURCE = """
+#include "product/kernel.h"
+using namespace dspark::lanes;
+auto one = w4_kernel::stream_panel<1>, eight = w4_kernel::stream_panel<8>;
+#ifndef DSPARK_RUNS_IN_LANES
+auto prompt = w4_kernel::add_slice;
+#endif
+"""
+FUNCTIONS = {"1 token": "stream_panelILi1E", "8 tokens": "stream_panelILi8E", "prompt": "add_slice"}
 
 
 def output_of(*command: str | Path, text: str = "") -> str:
@@ -44,14 +56,17 @@ def loops(function: str) -> Iterator[str]:
             yield function[label.start() : label.end() + jump.end()]
 
 
-def inner_loop(target: str, instruction_set: str) -> str:
+def assembly_for(target: str, instruction_set: str) -> str:
     ggml = Path(__file__).parents[2] / "patches/overlay/ggml/src"
-    flags = ["-std=c++17", "-O3", f"-march={instruction_set}", f"-I{ggml}", "-fno-asynchronous-unwind-tables"]
-    assembly = output_of(f"{target}-g++", *flags, "-S", "-o-", ggml / "ggml-cpu/dspark/product.cpp")
-    function = re.search(r"^\w+block_w4E5panelILi8E\w+:$.*?^\t\.size", assembly, re.MULTILINE | re.DOTALL)
-    if not function:
-        raise SystemExit("The assembly has no W4 panel of 8 tokens.")
-    return min((loop for loop in loops(function[0]) if multiply_adds(loop)), key=len)
+    flags = ["-std=c++17", "-O3", f"-march={instruction_set}", "-fno-asynchronous-unwind-tables"]
+    includes = [f"-I{ggml}", f"-I{ggml / 'ggml-cpu/dspark'}"]
+    assembly = output_of(f"{target}-g++", *flags, *includes, "-S", "-o-", "-xc++", "-", text=SOURCE)
+    return re.sub(r"(\tprfm\t.*), -?\d+\]", r"\1]", assembly)  # LLVM refuses the unaligned offsets that GCC writes
+
+
+def inner_loop(assembly: str, name: str) -> str | None:
+    function = re.search(rf"^\w+{name}\w+:$.*?^\t\.size", assembly, re.MULTILINE | re.DOTALL)
+    return function and min((loop for loop in loops(function[0]) if multiply_adds(loop)), key=len)
 
 
 def per_cycle(loop: str, target: str, core: str) -> float:
@@ -60,5 +75,9 @@ def per_cycle(loop: str, target: str, core: str) -> float:
 
 
 if __name__ == "__main__":
-    for name, (target, instruction_set, core) in PROCESSORS.items():
-        print(f"{name:28}{per_cycle(inner_loop(target, instruction_set), target, core):7.1f}", flush=True)
+    print(" " * 28 + "".join(f"{title:>10}" for title in FUNCTIONS))
+    for processor, (target, instruction_set, core) in PROCESSORS.items():
+        assembly = assembly_for(target, instruction_set)
+        found = (inner_loop(assembly, name) for name in FUNCTIONS.values())
+        rates = (f"{per_cycle(loop, target, core):10.1f}" for loop in found if loop)
+        print(f"{processor:28}" + "".join(rates), flush=True)

@@ -34,7 +34,10 @@ def main() -> None:
         kind = GGMLQuantizationType[cache].value
         logits = np.concatenate(list(logits_of(arguments.model, passages, REPORTER, type_k=kind, type_v=kind)))
         divergences, agreements = compare_logits(logits, np.load(kept))
-        print(f"{cache}: mean KL {np.mean(divergences):.5f}, top-1 {np.mean(agreements):.1%}, {len(logits)} tokens")
+        print(
+            f"{cache}: mean KL {np.mean(divergences):.5f}, 99th percentile {np.percentile(divergences, 99):.4f}, "
+            f"worst {max(divergences):.4f}, top-1 {np.mean(agreements):.1%}, {len(logits)} tokens"
+        )
 
 
 if __name__ == "__main__":

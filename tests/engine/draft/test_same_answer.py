@@ -2,11 +2,14 @@
 
 from contextlib import ExitStack
 
+import gguf
 import numpy as np
 import pytest
 import tiny
 
 from dspark.convert.conversion import convert
+from dspark.runtime.engine.programs import run_quantizer
+from dspark.runtime.progress import SILENT
 
 LENGTHS = ["1", "4", "7", "auto"]
 QUESTION = "Explain DNS in five points"
@@ -77,6 +80,25 @@ def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path
         server.complete(prompt[:200], 1, id_slot=0)
         server.complete([8], 1, id_slot=1)
         assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all()
+
+
+@pytest.mark.parametrize(("file_type", "mixed"), [("q4_k_m", {"Q4_K", "Q6_K"}), ("iq4_xs", {"IQ4_XS", "Q5_K", "Q6_K"})])
+def test_files_that_mix_k_types_give_the_same_answer(serve, engine, small, tmp_path, monkeypatch, file_type, mixed):
+    """One server has a draft, small batches and several threads, and computes Q, K and V together. The other has not."""
+    convert(small.awq, source := tmp_path / "source.gguf", "portable")
+    options = ["--allow-requantize", "--tensor-type", "blk.0.attn_v=q5_k"][: 3 if "Q5_K" in mixed else 1]
+    run_quantizer(engine, source, model := tmp_path / "model.gguf", file_type, options, "Quantizing", SILENT)
+    assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(model).tensors} == {"F32", *mixed}
+
+    prompt = [4 + token * 7 % 290 for token in range(150)]
+    with serve(model, small.draft, "--ubatch-size", 16, draft_length="4", threads=3) as server:
+        drafted = server.complete(prompt, 40, seed=7, **LETTERS)
+    monkeypatch.setenv("GGML_CPU_DISABLE_FUSION", "1")
+    with serve(model, threads=1) as server:
+        plain = server.complete(prompt, 40, seed=7, **LETTERS)
+    assert drafted["timings"]["draft_n"] > 0
+    assert len(plain["completion_probabilities"]) == 40
+    assert bits_of([drafted]) == bits_of([plain])
 
 
 @pytest.mark.parametrize("cache", ["f16", "q8_0"])

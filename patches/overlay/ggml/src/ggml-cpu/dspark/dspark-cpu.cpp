@@ -49,7 +49,8 @@ using namespace dspark;
 
 // Q4_0 is left to be repacked: no target that promises the same answer has it.
 bool ggml_cpu_dspark_forbids_repacking(const ggml_tensor * op) {
-    return product_type(op) == weight_type::q8_0;
+    const auto type = product_type(op);
+    return type && type != weight_type::q4_0;
 }
 
 bool ggml_cpu_dspark_work_size(int n_threads, const ggml_tensor * op, size_t * size) {

@@ -24,10 +24,10 @@ const char * kernel_variant();
 // Matrix products
 //
 
-enum class weight_type { w4, w6, q4_0, q5_0, q8_0 };
+enum class weight_type { w4, w6, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_xs };
 
 constexpr int TILE_TOKENS = 8;   // tokens that share one read of the weights
-constexpr int PANEL_ROWS  = 16;  // rows that share one read of the inputs
+constexpr int PANEL_ROWS  = 16;  // rows that do not fill a panel are slow
 
 struct product {
     weight_type  type;
@@ -43,6 +43,20 @@ struct product {
 // Without SIMD only our own types have a kernel; ggml's are better for the rest.
 constexpr bool has_product(weight_type type) {
     return DSPARK_SIMD || type == weight_type::w4 || type == weight_type::w6;
+}
+
+// Products whose types have the same form can share their rounded inputs.
+constexpr weight_type input_form(weight_type type) {
+    switch (type) {
+        case weight_type::w6:
+            return weight_type::w4;
+        case weight_type::q4_k:
+        case weight_type::q5_k:
+        case weight_type::iq4_xs:
+            return weight_type::q6_k;
+        default:
+            return type;
+    }
 }
 
 size_t product_input_bytes(weight_type type, int64_t width, int64_t n_tokens);

@@ -23,7 +23,7 @@ struct fusion {
     ggml_tensor * products[MAX_PRODUCTS] = {};
     int           n_products             = 0;
     ggml_tensor * combined               = nullptr;  // one product plus a residual, or the SwiGLU of two
-    weight_type   type                   = {};
+    weight_type   types[MAX_PRODUCTS]    = {};
 
     ggml_tensor * inputs() const { return products[0]->src[1]; }
 };
@@ -68,10 +68,11 @@ bool find_fusion(node_cursor & nodes, fusion & c) {
     }
     for (ggml_tensor * node; c.n_products < MAX_PRODUCTS && (node = nodes.peek());) {
         const auto type = product_type(node);
-        if (!type || (inputs && node->src[1] != inputs) || (c.n_products > 0 && *type != c.type)) {
+        if (!type || (inputs && node->src[1] != inputs) ||
+            (c.n_products > 0 && input_form(*type) != input_form(c.types[0]))) {
             break;
         }
-        c.type                     = *type;
+        c.types[c.n_products]      = *type;
         inputs                     = node->src[1];
         c.products[c.n_products++] = nodes.take();
     }
@@ -83,7 +84,7 @@ bool find_fusion(node_cursor & nodes, fusion & c) {
 
 product product_of(const node_worker & w, const fusion & c, int index) {
     const ggml_tensor * weights = c.products[index]->src[0];
-    return { c.type,         static_cast<const char *>(weights->data),
+    return { c.types[index], static_cast<const char *>(weights->data),
              weights->nb[1], weights->ne[1],
              weights->ne[0], ggml_nrows(c.inputs()),
              w.shared,       floats_of(c.products[index]) };
@@ -192,6 +193,10 @@ std::optional<weight_type> product_type(const ggml_tensor * op) {
         case GGML_TYPE_Q4_0:      type = weight_type::q4_0; break;
         case GGML_TYPE_Q5_0:      type = weight_type::q5_0; break;
         case GGML_TYPE_Q8_0:      type = weight_type::q8_0; break;
+        case GGML_TYPE_Q4_K:      type = weight_type::q4_k; break;
+        case GGML_TYPE_Q5_K:      type = weight_type::q5_k; break;
+        case GGML_TYPE_Q6_K:      type = weight_type::q6_k; break;
+        case GGML_TYPE_IQ4_XS:    type = weight_type::iq4_xs; break;
         default:                  return {};
             // clang-format on
     }
@@ -208,7 +213,7 @@ work_bytes product_work_bytes(const ggml_tensor * op, weight_type type) {
 }
 
 void compute_product(node_worker & w, ggml_tensor * op, weight_type type) {
-    compute_products(w, { nullptr, { op }, 1, nullptr, type });
+    compute_products(w, { nullptr, { op }, 1, nullptr, { type } });
 }
 
 bool starts_fusion(node_cursor nodes) {

@@ -1,6 +1,6 @@
 // The vector operations for NEON with dot products. Included by simd.h; simd-x86.h says what each one does.
 //
-// A vector is a pair of registers, which gives it the eight lanes that the stored blocks are laid out for.
+// A vector is a pair of registers, so that each value that is broadcast serves eight lanes.
 #pragma once
 
 #include <arm_neon.h>
@@ -17,16 +17,13 @@ struct floats {
 
 #ifdef __ARM_FEATURE_MATMUL_INT8
 #    define DSPARK_I8MM
-constexpr const char * VARIANT   = "neon-i8mm";
-constexpr int          TILE_ROWS = 2;
+constexpr const char * VARIANT = "neon-i8mm";
 #else
-constexpr const char * VARIANT   = "neon-dotprod";
-constexpr int          TILE_ROWS = 1;
+constexpr const char * VARIANT = "neon-dotprod";
 #endif
 
-constexpr int  HALVES       = 1;
-constexpr int  LANES        = 8;
-constexpr bool SIGNED_BYTES = true;
+constexpr int HALVES = 1;
+constexpr int LANES  = 8;
 
 DSPARK_INLINE int32x4_t load_words(const void * p, size_t offset = 0) {
     return vreinterpretq_s32_s8(vld1q_s8(static_cast<const int8_t *>(p) + offset));
@@ -43,7 +40,6 @@ DSPARK_INLINE float32x4_t widen(uint16x4_t halves) {
 // clang-format off
 DSPARK_INLINE uint16x8_t load128(const void * p)       { return vreinterpretq_u16_s32(load_words(p)); }
 DSPARK_INLINE ints   load256(const void * p)           { return { load_words(p), load_words(p, 16) }; }
-DSPARK_INLINE ints   repeat256(const void * p)         { return load256(p); }
 DSPARK_INLINE void   prefetch(const char * p)          { __builtin_prefetch(p, 0, 2); }
 DSPARK_INLINE float  half_to_float(uint16_t half)      { return vgetq_lane_f32(widen(vdup_n_u16(half)), 0); }
 DSPARK_INLINE float  sum8(floats v)                    { return vaddvq_f32(vaddq_f32(v.low, v.high)); }
@@ -73,24 +69,6 @@ DSPARK_INLINE ints   shift_right(ints v, int bits)     { return shift_left(v, -b
 
 // clang-format on
 
-DSPARK_INLINE uint16x8_t gather_halves(const char * const * rows, size_t offset) {
-    const auto at = [&](int row) {
-        return read<uint16_t>(rows[row] + offset);
-    };
-    return uint16x8_t{ at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7) };
-}
-
-DSPARK_INLINE uint16x8_t repeat_halves(const void * p) {
-    const auto at = [&](int i) {
-        return vdup_n_u16(read<uint16_t>(static_cast<const char *>(p) + 2 * i));
-    };
-    return vcombine_u16(at(0), at(1));
-}
-
-template <typename Half> DSPARK_INLINE ints from_halves(Half half) {
-    return half(0);
-}
-
 template <typename Half> DSPARK_INLINE floats widen_halves(Half half) {
     const uint16x8_t halves = half(0);
     return { widen(vget_low_u16(halves)), widen(vget_high_u16(halves)) };
@@ -101,46 +79,9 @@ DSPARK_INLINE floats widen_bytes(const char * p) {
     return to_floats({ vmovl_s16(vget_low_s16(words)), vmovl_high_s16(words) });
 }
 
-template <typename End> DSPARK_INLINE floats group_offsets(End end) {
-    const auto two_blocks = [&](int first) {
-        const auto tail = [&](int block) {
-            return vld1_u8(reinterpret_cast<const uint8_t *>(end(0, block) - 8));
-        };
-        const uint8x16_t tails  = vcombine_u8(tail(first), tail(first + 1));
-        const uint8x8_t  scales = vqtbl1_u8(tails, uint8x8_t{ 2, 3, 4, 5, 10, 11, 12, 13 });
-        const uint8x16_t zeros =
-            vqtbl1q_u8(tails, uint8x16_t{ 6, 255, 255, 255, 7, 255, 255, 255, 14, 255, 255, 255, 15, 255, 255, 255 });
-        return vmulq_f32(widen(vreinterpret_u16_u8(scales)), vcvtq_f32_u32(vreinterpretq_u32_u8(zeros)));
-    };
-    return { two_blocks(0), two_blocks(2) };
-}
-
-template <typename Vector> DSPARK_INLINE floats sum_halves(Vector vector) {
-    const auto row = [&](int r) {
-        return vaddq_f32(vector(r).low, vector(r).high);
-    };
-    const auto four = [&](int r) {
-        return vpaddq_f32(vpaddq_f32(row(r), row(r + 1)), vpaddq_f32(row(r + 2), row(r + 3)));
-    };
-    return { four(0), four(4) };
-}
-
 template <typename Vector> DSPARK_INLINE void pin(Vector & v) {
     asm volatile("" : "+w"(v.low), "+w"(v.high));
 }
-
-template <int BITS> struct byte_dot {
-    static constexpr int STEPS = 1;
-
-    static DSPARK_INLINE ints add(ints sum, int first, const ints * codes, const ints * inputs) {
-        const auto dot = [&](int32x4_t before, int32x4_t a, int32x4_t b) {
-            return vdotq_s32(first == 0 ? vdupq_n_s32(0) : before, vreinterpretq_s8_s32(a), vreinterpretq_s8_s32(b));
-        };
-        return { dot(sum.low, codes[0].low, inputs[0].low), dot(sum.high, codes[0].high, inputs[0].high) };
-    }
-
-    static DSPARK_INLINE ints total(ints sum) { return sum; }
-};
 
 // NEON has no product of 16-bit pairs, so one register takes the first value of every pair, and one the second.
 DSPARK_INLINE ints word_columns(ints pairs) {
@@ -165,33 +106,13 @@ template <typename Row> DSPARK_INLINE void transpose4(Row row, int32x4_t * out) 
     }
 }
 
-DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, ints * out) {
+template <typename Row> DSPARK_INLINE void transpose_words(Row row, ints * out) {
     int32x4_t low[4], high[4];
-    transpose4([&](int r) { return load_words(rows[r], offset); }, low);
-    transpose4([&](int r) { return load_words(rows[r + 4], offset); }, high);
+    transpose4([&](int r) { return load_words(row(r)); }, low);
+    transpose4([&](int r) { return load_words(row(r + 4)); }, high);
     for (int i = 0; i < 4; ++i) {
         out[i] = { low[i], high[i] };
     }
-}
-
-DSPARK_INLINE quantized32 quantize32(const float * values) {
-    float32x4_t peak = vdupq_n_f32(0.0f);
-    for (int i = 0; i < 32; i += 4) {
-        peak = vmaxq_f32(peak, vabsq_f32(vld1q_f32(values + i)));
-    }
-    const float top     = vmaxvq_f32(peak);
-    const float inverse = top > 1e-30f ? 127.0f / top : 0.0f;
-
-    quantized32 out = { {}, top / 127.0f, 0 };
-    for (int i = 0; i < 32; i += 8) {
-        const auto rounded = [&](int at) {
-            return vmovn_s32(vcvtnq_s32_f32(vmulq_n_f32(vld1q_f32(values + at), inverse)));
-        };
-        const int16x8_t codes = vcombine_s16(rounded(i), rounded(i + 4));
-        vst1_s8(out.codes + i, vmovn_s16(codes));
-        out.sum += vaddvq_s16(codes);
-    }
-    return out;
 }
 
 }  // namespace dspark::simd

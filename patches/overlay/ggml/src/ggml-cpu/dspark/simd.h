@@ -28,12 +28,6 @@ template <typename T> DSPARK_INLINE T read(const void * p) {
     return value;
 }
 
-struct quantized32 {
-    int8_t  codes[32];
-    float   scale;
-    int32_t sum;
-};
-
 }  // namespace dspark::simd
 
 #if defined(__ARM_FEATURE_DOTPROD) && !defined(DSPARK_EMULATE)
@@ -50,6 +44,10 @@ DSPARK_INLINE void store_first(float * p, floats v, int count) {
     } else {
         memcpy(p, &v, count * sizeof(float));
     }
+}
+
+DSPARK_INLINE void transpose_words(const char * const * rows, size_t offset, ints * out) {
+    transpose_words([&](int row) { return rows[row] + offset; }, out);
 }
 
 DSPARK_INLINE float sum_lanes(floats v) {
@@ -77,51 +75,6 @@ DSPARK_INLINE floats exp2_negative(floats x) {
         series = fma(series, fraction, splat(UNBIAS * term));
     }
     return mul(series, as_floats(shift_left(as_ints(shifted), 23)));
-}
-
-// The register tile of every product with quantized weights. Calls finish(row, token, dots) for ROWS vectors of codes
-// and TOKENS tokens. A lane of `dots` sums the 32 products of that lane's bytes in codes(row, step) and
-// input(token, step), over 8 steps. Codes are unpacked once for all tokens, and an input is loaded once for all rows.
-template <int BITS, int ROWS, int TOKENS, typename Codes, typename Input, typename Finish>
-DSPARK_INLINE void for_each_dot(Codes codes, Input input, Finish finish) {
-    using dot = byte_dot<BITS>;
-
-    ints sums[ROWS][TOKENS] = {};
-    DSPARK_UNROLL
-    for (int first = 0; first < 8; first += dot::STEPS) {
-        ints weights[ROWS][dot::STEPS];
-        DSPARK_UNROLL
-        for (int i = 0; i < ROWS * dot::STEPS; ++i) {
-            weights[i / dot::STEPS][i % dot::STEPS] = codes(i / dot::STEPS, first + i % dot::STEPS);
-        }
-        DSPARK_UNROLL
-        for (int token = 0; token < TOKENS; ++token) {
-            ints inputs[dot::STEPS];
-            DSPARK_UNROLL
-            for (int step = 0; step < dot::STEPS; ++step) {
-                inputs[step] = input(token, first + step);
-                if constexpr (ROWS > 1) {
-                    pin(inputs[step]);
-                }
-            }
-            DSPARK_UNROLL
-            for (int row = 0; row < ROWS; ++row) {
-                ints sum = dot::add(sums[row][token], first, weights[row], inputs);
-                pin(sum);
-                sums[row][token] = sum;
-            }
-        }
-    }
-    DSPARK_UNROLL
-    for (int i = 0; i < ROWS * TOKENS; ++i) {
-        finish(i / TOKENS, i % TOKENS, dot::total(sums[i / TOKENS][i % TOKENS]));
-    }
-}
-
-// Spreads bits `first` to `first + 3` of each lane over its four bytes, as bit 4 of each.
-DSPARK_INLINE ints spread_bits(ints v, int first) {
-    const ints nibble = bit_and(shift_right(v, first), splat32(15));
-    return bit_and(mul32(nibble, splat32(0x02040810)), splat8(0x10));
 }
 
 }  // namespace dspark::simd
