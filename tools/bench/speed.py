@@ -34,7 +34,7 @@ from dspark.runtime.measure.stats import Ratio, tokens_per_round
 from dspark.runtime.measure.timing import first_token, prompt_speed, timed_reply
 from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.client import Client
-from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch, server_command
+from dspark.runtime.server.command import DEFAULT_CONTEXT, KvType, Launch, server_command
 from dspark.runtime.server.process import run_server
 from dspark.runtime.settings.run import RunSettings
 
@@ -125,7 +125,7 @@ def main() -> None:
     folder, layers, turns = arguments.folder, arguments.layers, arguments.turns
 
     target, draft = write_twin(folder, False, layers)
-    plain = Launch("twin", target, engine=build(reporter=REPORTER))
+    plain = Launch("twin", target, engine=build(reporter=REPORTER), kv_type=KvType.q8_0)
     stock = Stock(build(True, REPORTER), *write_twin(folder, True, layers), False, DEFAULT_CONTEXT, default_threads())
     commands = {
         "stock Q4_0": stock.command(PLAIN),

@@ -1,6 +1,6 @@
-"""Times a long prompt, and steps of 1 and 8 tokens at its end, with either cache and in stock llama.cpp.
+"""Times a long prompt, and steps of 1, 4 and 8 tokens at its end, with either cache and in stock llama.cpp.
 
-    python tools/bench/steps.py FOLDER [--depth N] [--rival ENGINE]
+    python tools/bench/steps.py FOLDER [--depth N] [--rival ENGINE] [--no-stock]
 
 FOLDER gets a twin of 3 layers with a small vocabulary. The servers take turns, and the times are their own.
 """
@@ -22,8 +22,8 @@ from dspark.runtime.server.command import KvType, Launch, server_command
 from dspark.runtime.server.process import run_server
 
 LAYERS, VOCABULARY = 3, 4096
-STEP_TURNS = 41
-OURS = "F16 cache"
+STEP_TURNS = 31
+OURS = "Q8_0 cache"
 
 
 def milliseconds(client: Client, kept: list[int], new: list[int]) -> float:
@@ -49,18 +49,21 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--depth", type=int, default=8192)
     parser.add_argument("--prompts", type=int, default=3, help="how often the long prompt is timed")
-    parser.add_argument("--rival", type=Path, help="also time the build of dspark's engine in this folder")
+    parser.add_argument("--rival", type=Path, help="also time the build of dspark's engine in this folder, with F16")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock llama.cpp, which takes longest")
     arguments = parser.parse_args()
 
-    ours, theirs = (write_twin(arguments.folder, stock, LAYERS, VOCABULARY)[0] for stock in (False, True))
+    ours = write_twin(arguments.folder, False, LAYERS, VOCABULARY)[0]
     context, engine = arguments.depth + 256, build(reporter=REPORTER)
-    builds = {OURS: (engine, KvType.f16), "Q8_0 cache": (engine, KvType.q8_0)}
+    builds = {OURS: (engine, KvType.q8_0), "F16 cache": (engine, KvType.f16)}
     builds |= {"rival": (arguments.rival, KvType.f16)} if arguments.rival else {}
     commands = {
         name: server_command(Launch("twin", ours, context=context, engine=folder, kv_type=cache))
         for name, (folder, cache) in builds.items()
     }
-    commands["stock"] = Stock(build(True, REPORTER), theirs, None, False, context, None).command(PLAIN)
+    if not arguments.no_stock:
+        theirs = write_twin(arguments.folder, True, LAYERS, VOCABULARY)[0]
+        commands["stock"] = Stock(build(True, REPORTER), theirs, None, False, context, None).command(PLAIN)
 
     with ExitStack() as stack:
         clients = {
@@ -69,7 +72,7 @@ def main() -> None:
         }
         prompt = random.Random(0).choices(range(1000, VOCABULARY), k=arguments.depth)
         report(f"A prompt of {len(prompt)}", clients, [], [prompt] * arguments.prompts)
-        for length in (1, 8):
+        for length in (1, 4, 8):
             turns = [[100 * length + turn] * length for turn in range(STEP_TURNS)]
             report(f"A step of {length} after it", clients, prompt, turns)
 

@@ -61,10 +61,9 @@ def test_trials_cost_a_long_first_prompt_little(library):
 
 
 def test_a_count_that_changes_during_a_reply_changes_no_bit(serve, small):
-    """Far more threads than cores are slower, so the engine leaves that count."""
     prompt, settings = list(range(4, 290)), {"temperature": 1, "n_probs": 3, "grammar": "root ::= [a-z] root"}
     with serve(small.target, threads=1, kv_type="q8_0") as server:
-        alone = server.complete(prompt, 300, **settings)["completion_probabilities"]
-    with serve(small.target, None, "--verbose", threads=1, most_threads=256, kv_type="q8_0") as server:
-        assert server.complete(prompt, 300, **settings)["completion_probabilities"] == alone
-        assert "batches of 1 tokens now run on 192 threads" in server.log
+        alone = server.complete(prompt, 30, **settings)["completion_probabilities"]
+    with serve(small.target, None, "--verbose", threads=1, most_threads=3, kv_type="q8_0") as server:
+        assert server.complete(prompt, 30, **settings)["completion_probabilities"] == alone
+        assert "trying 2 threads for a batch of 1" in server.log

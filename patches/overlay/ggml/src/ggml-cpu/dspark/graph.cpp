@@ -68,6 +68,10 @@ ggml_status ggml_cpu_dspark_compute_graph(ggml_cgraph * graph, ggml_cplan * plan
     const int      first = summary.has_stock_products ? least : most;  // ggml's own wait for the slowest thread
     thread_count & count = counts.try_emplace({ summary.kind(), most }, least, most, first).first->second;
     plan->n_threads      = count.next();
+    if (count.is_trial()) {
+        GGML_LOG_DEBUG("dspark: trying %d threads for a batch of %d\n", plan->n_threads,
+                       static_cast<int>(summary.n_tokens));
+    }
     lock.unlock();
 
     const auto                          start   = std::chrono::steady_clock::now();
@@ -75,9 +79,6 @@ ggml_status ggml_cpu_dspark_compute_graph(ggml_cgraph * graph, ggml_cplan * plan
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
 
     lock.lock();
-    if (count.record(plan->n_threads, elapsed.count() / summary.multiply_adds)) {
-        GGML_LOG_DEBUG("dspark: batches of %d tokens now run on %d threads\n", static_cast<int>(summary.n_tokens),
-                       plan->n_threads);
-    }
+    count.record(plan->n_threads, elapsed.count() / summary.multiply_adds);
     return status;
 }

@@ -10,14 +10,16 @@ class thread_count {
   public:
     thread_count(int least, int most, int first) : least(least), most(most), best(first) {}
 
-    int next() const { return until_trial > 0 ? best : rival(); }
+    bool is_trial() const { return until_trial <= 0; }
 
-    // `cost` is the time for a unit of work. True if that count has now become the best.
-    bool record(int n_threads, double cost) {
+    int next() const { return is_trial() ? rival() : best; }
+
+    // `cost` is the time for a unit of work.
+    void record(int n_threads, double cost) {
         if (n_threads == best) {
             best_cost = cost;
             --until_trial;
-            return false;
+            return;
         }
         const double loss = cost / best_cost - 1;
         direction         = n_threads > best ? 1 : -1;
@@ -27,12 +29,11 @@ class thread_count {
                 best   = n_threads;
                 n_wins = 0;
             }
-            return best == n_threads;
+            return;
         }
         n_wins      = 0;
         direction   = -direction;
         until_trial = static_cast<int>(std::clamp<double>(loss / TRIAL_SHARE, SHORTEST_PAUSE, LONGEST_PAUSE));
-        return false;
     }
 
   private:
