@@ -24,10 +24,9 @@ from warm_chat import DSPARK, seconds_to_output
 
 from dspark.runtime.console import REPORTER
 from dspark.runtime.engine.build import build
-from dspark.runtime.host.backends import Backend
 from dspark.runtime.host.cpu import default_threads, processor_name
 from dspark.runtime.host.memory import memory_bandwidth
-from dspark.runtime.launch.prepare import prepare
+from dspark.runtime.launch.prepare import unplaced_launch
 from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting
 from dspark.runtime.measure.prompts import Prompt, Question
 from dspark.runtime.measure.stats import Ratio, tokens_per_round
@@ -98,12 +97,12 @@ def use_home(home: Path | str, engine: Path) -> None:
     os.environ.update(DSPARK_HOME=str(home), DSPARK_ENGINE=str(engine), DSPARK_CONFIG=os.devnull)
 
 
-def vendors_pair(folder: Path, layers: int, engine: Path) -> Launch:
+def vendors_pair(folder: Path, layers: int, plain: Launch) -> Launch:
     """Q4_K_M and a BF16 GGUF draft, prepared as for any command. The draft's 4-bit form is kept under FOLDER."""
-    use_home(folder / "home", engine)
+    use_home(folder / "home", plain.engine)
     target, draft = str(write_q4_k_m_twin(folder, layers)), str(write_bf16_draft(folder, layers))
-    extra = (RATES, ACCEPTANCE["4.05"])
-    return prepare(RunSettings(target, draft=draft, ctx=DEFAULT_CONTEXT, backend=Backend.cpu, extra=extra), REPORTER)
+    prepared = unplaced_launch(RunSettings(target, draft=draft), REPORTER)
+    return replace(plain, target=prepared.target, draft=prepared.draft, extra=(RATES, ACCEPTANCE["4.05"]))
 
 
 @contextmanager
@@ -132,7 +131,7 @@ def main() -> None:
         "stock Q4_K_M": replace(stock, target=write_q4_k_m_twin(folder, layers)).command(PLAIN),
         "stock, draft at 4.05": replace(stock, extra=(RATES, ACCEPTANCE["4.05"])).command(STOCK_DRAFT),
     }
-    vendors = vendors_pair(folder, layers, plain.engine)
+    vendors = vendors_pair(folder, layers, plain)
     results: dict[str, Any] = {}
     with no_stored_costs(plain.engine):
         commands["no draft"] = server_command(plain)
