@@ -47,19 +47,10 @@ class chat_writer : public reply {
     void fail(const json & error) override { send("", error_object(openai_error(error))); }
 
     void keep_alive() override {
-        const json choice = {
-            { "index",         0              },
-            { "delta",         json::object() },
-            { "finish_reason", nullptr        }
-        };
-        send("", {
-                     { "id", id },
-                     { "object", "chat.completion.chunk" },
-                     { "created", std::time(nullptr) },
-                     { "model", asked.chat.value("model", "") },
-                     { "choices", json::array({ choice }) },
-                     { "keep_alive", true },
-        });
+        send_empty_chunk(id, "chat.completion.chunk",
+                         json::object({
+                             { "delta", json::object() }
+        }));
     }
 
   private:

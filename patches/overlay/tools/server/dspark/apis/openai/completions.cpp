@@ -33,20 +33,11 @@ class completions_writer : public reply {
     void fail(const json & error) override { send("", error_object(openai_error(error))); }
 
     void keep_alive() override {
-        const json choice = {
-            { "index",         0       },
-            { "text",          ""      },
-            { "logprobs",      nullptr },
-            { "finish_reason", nullptr }
-        };
-        send("", {
-                     { "id", id },
-                     { "object", "text_completion" },
-                     { "created", std::time(nullptr) },
-                     { "model", asked.chat.value("model", "") },
-                     { "choices", json::array({ choice }) },
-                     { "keep_alive", true },
-        });
+        send_empty_chunk(id, "text_completion",
+                         json::object({
+                             { "text",     ""      },
+                             { "logprobs", nullptr }
+        }));
     }
 
   private:

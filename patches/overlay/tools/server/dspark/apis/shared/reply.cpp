@@ -8,6 +8,19 @@ void reply::send(const std::string & name, const json & data) {
     events += (name.empty() ? "" : "event: " + name + "\n") + "data: " + data.dump_safe() + "\n\n";
 }
 
+void reply::send_empty_chunk(const std::string & id, const char * object, json choice) {
+    choice["index"]         = 0;
+    choice["finish_reason"] = nullptr;
+    send("", {
+                 { "id", id },
+                 { "object", object },
+                 { "created", std::time(nullptr) },
+                 { "model", asked.chat.value("model", "") },
+                 { "choices", json::array({ choice }) },
+                 { "keep_alive", true },
+    });
+}
+
 json reply::logprobs_of(const json & choice) const {
     json kept = json::array();
     for (json entry : json_value(json_value(choice, "logprobs", json()), "content", json::array())) {

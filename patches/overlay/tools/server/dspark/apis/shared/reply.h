@@ -32,6 +32,9 @@ class reply {
   protected:
     void send(const std::string & name, const json & data);
 
+    // The keep-alive of OpenAI's two kinds of completion. `choice` has the fields that only one kind has.
+    void send_empty_chunk(const std::string & id, const char * object, json choice);
+
     // The entries of a choice that stand for text, each with as many alternatives as were asked for.
     json logprobs_of(const json & choice) const;
 
