@@ -67,6 +67,7 @@ def _claude(endpoint: Endpoint, folder: Path) -> Setup:
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(endpoint.context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(endpoint.reply_tokens),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",  # that line changes, and it comes before everything that could be reused
+        "CLAUDE_CODE_TOTAL_TOKENS_REMINDER": "off",  # it counts down a budget at Anthropic, in every turn
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
         "API_TIMEOUT_MS": str(TIMEOUT_MS),
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(TIMEOUT_MS),

@@ -69,6 +69,7 @@ def endpoint_of(name, run):
     if name == "claude":
         chosen = (settings := json.loads(run.files[flags["--settings"]]))["env"]
         assert (chosen["CLAUDE_CODE_ATTRIBUTION_HEADER"], settings["disableAutoMode"]) == ("0", "disable")
+        assert chosen["CLAUDE_CODE_TOTAL_TOKENS_REMINDER"] == "off"
         context = int(chosen["CLAUDE_CODE_MAX_CONTEXT_TOKENS"])
         return f"{chosen['ANTHROPIC_BASE_URL']}/v1", chosen["ANTHROPIC_AUTH_TOKEN"], flags["--model"], context
     if name == "codex":

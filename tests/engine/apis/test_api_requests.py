@@ -86,7 +86,7 @@ def test_every_part_of_a_responses_request_reaches_the_model(apis):
             {"role": "assistant", "content": "P24"},
             {"type": "function_call_output", "call_id": "1", "output": [text("P25", "input_text")]},
             {"type": "custom_tool_call_output", "call_id": "2", "output": "P26"},
-            {"type": "tool_search_output", "call_id": "3", "tools": [function("d", "P10")]},
+            {"type": "tool_search_output", "call_id": "3", "tools": [function("d", "P27")]},
         ],
     }
     assert_all_marks_in_order(apis.prompt(RESPONSES, **fields), fields)
@@ -255,3 +255,8 @@ def test_past_calls_are_refused_if_the_template_would_drop_them(serve, small):
     with serve(small.target, threads=1) as plain:
         status, reply = refusal_of(plain.engine.client.url + CHAT, body_for(CHAT, [ASK, called, ASK]))
     assert (status, "past tool calls" in reply["error"]["message"]) == (400, True)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_an_unknown_reasoning_format_is_refused_by_name(apis, route):
+    assert "reasoning_format" in apis.refusal(route, reasoning_format="sideways")

@@ -2,6 +2,7 @@
 #include "minicpm5-format.h"
 
 #include <algorithm>
+#include <set>
 
 namespace dspark::minicpm5 {
 
@@ -97,7 +98,8 @@ class call_reader {
 
     string_view                        rest;
     std::vector<common_chat_tool_call> calls;
-    bool                               are_all_offered = true;
+    bool                               are_all_offered  = true;
+    bool                               has_dropped_text = false;  // between parameters, or by one that came twice
 
     // The text before the next call, or before what could yet become one.
     string_view prose() {
@@ -118,9 +120,11 @@ class call_reader {
         const offered_tool * tool = named(name);
         are_all_offered &= tool != nullptr;
         calls.push_back({ name, "{", "" });
+        std::set<std::string> given;
         for (std::string & arguments = calls.back().arguments;;) {
-            const size_t next = rest.find(PARAM);
-            if (const size_t end = rest.substr(0, next).find(CALL_END); end != NOWHERE) {
+            const size_t next = rest.find(PARAM), end = rest.substr(0, next).find(CALL_END);
+            has_dropped_text |= !after_space(rest.substr(0, std::min(next, end))).empty();
+            if (end != NOWHERE) {
                 rest = after_space(rest.substr(end + CALL_END.size()));
                 arguments += "}";
                 return true;
@@ -129,6 +133,7 @@ class call_reader {
                 !value(name, parameter_schema(tool, name), arguments)) {
                 return false;
             }
+            has_dropped_text |= !given.insert(name).second;
         }
     }
 
@@ -257,6 +262,37 @@ common_chat_msg read_reply(const reply_rules & asked, const std::string & given,
         reply.content += reader.prose();
     } while (reader.call());
     reply.tool_calls.insert(reply.tool_calls.end(), reader.calls.begin(), reader.calls.end());
+
+    // The template puts this newline before a call. As part of the text, it would come back doubled.
+    const bool may_precede_call = is_partial || !reader.calls.empty();
+    if (may_precede_call && !asked.continues_after_newline && string_ends_with(reply.content, "\n")) {
+        reply.content.pop_back();
+    }
+    return reply;
+}
+
+std::optional<common_chat_msg> read_whole_turn(const reply_rules & asked, const std::string & given) {
+    string_view     text = after_space(given);
+    common_chat_msg reply;
+    if (!take(text, TURN)) {
+        return {};
+    }
+    if (take(text, THINK)) {
+        const size_t end = text.find(THINK_END);
+        if (end == NOWHERE) {
+            return {};
+        }
+        reply.reasoning_content = string_strip(std::string(text.substr(0, end)));
+        text.remove_prefix(end + THINK_END.size());
+    }
+    call_reader reader(asked, text, /* is_partial = */ false);
+    for (reply.content = reader.prose(); !reader.rest.empty(); reply.content += reader.prose()) {
+        if (!reader.call() || reader.has_dropped_text) {
+            return {};
+        }
+    }
+    reply.content    = string_strip(reply.content);
+    reply.tool_calls = reader.calls;
     return reply;
 }
 

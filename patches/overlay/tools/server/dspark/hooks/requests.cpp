@@ -5,6 +5,7 @@
 #include "dspark/hooks.h"
 #include "dspark/prompt/chat-rules.h"
 #include "dspark/prompt/message-marks.h"
+#include "dspark/prompt/own-spelling.h"
 #include "server-http.h"
 #include "server-task.h"
 
@@ -60,6 +61,7 @@ server_hooks::after_template server_hooks::before_template(const llama_vocab *  
                                                            const json &                   schema,
                                                            common_chat_templates_inputs & inputs) const {
     inputs.chat_template_kwargs[STRICT_TOOLS] = strict_tools_of(body).dump();
+    hide_found_tools(body, inputs);
 
     const auto marks = std::make_shared<message_marks>(vocab, options);
     marks->mark(inputs);
@@ -100,6 +102,9 @@ void server_hooks::read_request(server_task &                    task,
     settings.store_prompt = allows_storing(body);
     settings.api_key      = params.api_keys.empty() ? "" : api_key_of(request);
     settings.check        = std::make_shared<const reply_check>(body);
+
+    const prompt_store store = current_store(params);  // whose files do not say which key wrote them
+    past_replies.apply(task, body, params.api_keys.size() > 1 ? nullptr : &store, vocab, n_ctx);
 }
 
 bool server_hooks::is_stopping() const {

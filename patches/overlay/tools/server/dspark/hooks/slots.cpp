@@ -3,6 +3,7 @@
 #include "dspark/guards/model-files.h"
 #include "dspark/hooks.h"
 #include "dspark/prompt/chat-rules.h"
+#include "dspark/prompt/own-spelling.h"
 #include "dspark/reply/ending.h"
 #include "dspark/reply/loop.h"
 #include "dspark/reply/stop-strings.h"
@@ -177,6 +178,7 @@ std::unique_ptr<server_task_result> server_hooks::finish_reply(int              
                                                                std::unique_ptr<server_task_result_cmpl_final> result) {
     slot &               ended = (*model)[id];
     const reply_progress reply = ended.reply();
+    past_replies.note(id, ended.task(), ended.prompt.tokens);
 
     auto finished        = std::make_unique<finished_reply>(std::move(*result), reply.generated, reply.n_sent_bytes);
     finished->has_looped = model->loops[id].is_found && reply.stop == STOP_TYPE_LIMIT && !finished->truncated;

@@ -151,6 +151,17 @@ void settle_request(json & body, const server_chat_params & options) {
     }
 }
 
+void hide_found_tools(const json & body, common_chat_templates_inputs & inputs) {
+    const json                    found = json_value(body, FOUND_TOOLS, json::object());
+    std::vector<common_chat_tool> shown;
+    std::copy_if(inputs.tools.begin(), inputs.tools.end(), std::back_inserter(shown),
+                 [&](const common_chat_tool & tool) { return !found.contains(tool.name); });
+    // Without any, the template would not say how to call one.
+    if (!shown.empty() && shown.size() < inputs.tools.size()) {
+        inputs.chat_template_kwargs.emplace("tools", common_chat_tools_to_json_oaicompat(shown).dump());
+    }
+}
+
 void require_tool_grammar(const common_chat_templates_inputs & inputs, const common_chat_session & session) {
     if (!inputs.json_schema.empty() && !inputs.tools.empty() && inputs.tool_choice != COMMON_CHAT_TOOL_CHOICE_NONE &&
         session.grammar().find("tool-call") == std::string::npos) {

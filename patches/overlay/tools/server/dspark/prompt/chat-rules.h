@@ -8,7 +8,13 @@ namespace dspark {
 // Before the template runs.
 void settle_request(json & body, const server_chat_params & options);
 
-// After it. Most parsers let a response format push the tools aside.
+// A chat request lists under this key the tools whose definitions are in its messages.
+constexpr const char * FOUND_TOOLS = "dspark_found_tools";
+
+// The template shows only the others, so the prompt's start stays as it was before they were found. All can be called.
+void hide_found_tools(const json & body, common_chat_templates_inputs & inputs);
+
+// After the template. Most parsers let a response format push the tools aside.
 void require_tool_grammar(const common_chat_templates_inputs & inputs, const common_chat_session & session);
 
 // For any completion. The server would pass over a token that the model does not have.

@@ -1,8 +1,10 @@
-// Moves slots to and from the prompt store.
+// Keeps what a new task would overwrite, in another slot or in the prompt store, and brings it back.
 #pragma once
 
 #include "prompt-store.h"
 #include "shared-context.h"
+
+#include <set>
 
 namespace dspark {
 
@@ -32,12 +34,16 @@ class kept_prompts {
 
   private:
     void load(slot & chosen, const prompt_store::entry & entry) const;
+    bool would_lose_conversation(const slot & chosen, size_t n_shared) const;
+    bool copy_aside(const slot & chosen);
 
     const slot_table & table;
     shared_context &   context;
 
     // By slot, the tokens of the last request that let them be kept. A slot is kept only while it holds just these.
     std::vector<llama_tokens> allowed;
+
+    std::set<int> sharing;  // the slots that may have cells in common with another
 };
 
 }  // namespace dspark

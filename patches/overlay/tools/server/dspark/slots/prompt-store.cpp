@@ -175,7 +175,7 @@ std::vector<prompt_store::entry> prompt_store::entries(const llama_tokens & toke
         if (end && in.read(reinterpret_cast<char *>(kept.data()), kept.size() * sizeof(llama_token))) {
             const size_t n_shared =
                 std::mismatch(kept.begin(), kept.end(), tokens.begin(), tokens.end()).first - kept.begin();
-            found.push_back({ file, kept.size(), n_shared });
+            found.push_back({ file, std::move(kept), n_shared });
         }
     }
     return found;
@@ -222,7 +222,7 @@ void prompt_store::keep(const llama_tokens & tokens, const std::function<bool(co
             throw std::runtime_error("it is larger than --prompt-dir-size");
         }
         for (const entry & older : entries(tokens)) {
-            if (older.n_shared == older.n_tokens) {
+            if (older.n_shared == older.tokens.size()) {
                 fs::remove(older.file, ignored);
             }
         }

@@ -17,15 +17,18 @@ class prompt_store {
     using path = std::filesystem::path;
 
     struct entry {
-        path   file;
-        size_t n_tokens = 0;
-        size_t n_shared = 0;  // with the start of the tokens that were looked for
+        path         file;
+        llama_tokens tokens;
+        size_t       n_shared = 0;  // with the start of the tokens that were looked for
     };
 
     prompt_store() = default;
     explicit prompt_store(const common_params & params);
 
     bool is_on() const { return !folder.empty(); }
+
+    // This model's files, whether they are intact or not.
+    std::vector<entry> entries(const llama_tokens & tokens) const;
 
     // The intact file that shares the most tokens, if that is at least `n_wanted`. This counts as its use. Damaged files
     // that would have been chosen are deleted.
@@ -41,8 +44,7 @@ class prompt_store {
     void check(const path & file) const;
 
   private:
-    std::vector<entry> entries(const llama_tokens & tokens) const;
-    void               trim() const;
+    void trim() const;
 
     path        folder;
     uintmax_t   max_bytes = 0;

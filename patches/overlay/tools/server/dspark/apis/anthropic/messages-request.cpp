@@ -2,6 +2,9 @@
 #include "common.h"
 #include "dspark/apis/shared/history.h"
 #include "dspark/apis/shared/request.h"
+#include "dspark/schema/values.h"
+
+#include <algorithm>
 
 namespace dspark::apis {
 
@@ -56,17 +59,54 @@ content block_list(const field & given) {
     return parts;
 }
 
-content tool_result(const field & block) {
+// Claude Code offers a deferred tool only once its own search has found it. Other clients offer all from the start.
+bool arrives_when_found(const std::string & name, const request & out) {
+    const json & offered = member(out.original, "tools");
+    return out.tools.count("ToolSearch") && std::any_of(offered.begin(), offered.end(), [&](const json & given) {
+               return member(given, "name") == name && member(given, "defer_loading") == true;
+           });
+}
+
+content tool_result(const field & block, request & out) {
     content    parts(block["is_error"].is_true() || block["status"].text_or("") == "failed" ? "Error:" : "");
     const auto data = result_as_data(block["content"]);
     parts.append(data ? content(*data) : block_list(block["content"]));
+    if (!data && !block["content"].is_text()) {
+        for (const field & item : block["content"].items()) {
+            if (item["type"].text() == "tool_reference" && arrives_when_found(item["tool_name"].text_or(""), out)) {
+                parts.add_text(out.show_found(item["tool_name"].text()));
+            }
+        }
+    }
     return parts;
+}
+
+// Claude Code counts down a budget at Anthropic in its system messages, which says nothing about this model's context.
+std::string without_countdown(std::string system) {
+    const std::string start = "<total_tokens>", end = " tokens left</total_tokens>";
+    for (size_t at = system.find(start); at != system.npos; at = system.find(start, at)) {
+        const size_t after = std::min(system.find_first_not_of("0123456789", at + start.size()), system.size());
+        if ((at == 0 || system[at - 1] == '\n') && system.compare(after, end.size(), end) == 0) {
+            system.erase(at, system.find_first_not_of('\n', after + end.size()) - at);
+        } else {
+            at = after;
+        }
+    }
+    return system;
+}
+
+void add_message(const std::string & role, const content & parts, request & out) {
+    if (role != "system" || parts.empty() || !parts.value().is_string()) {
+        out.add_message(role, parts);
+    } else if (const content rest(without_countdown(parts.value())); !rest.empty()) {
+        out.add_message(role, rest);
+    }
 }
 
 void read_turn(const field & message, request & out) {
     const std::string role = message["role"].one_of({ "user", "assistant", "system" });
     if (message["content"].is_text()) {
-        out.add_message(role, content(message["content"].text()));
+        add_message(role, content(message["content"].text()), out);
         return;
     }
     if (!message["content"] && role != "assistant") {
@@ -75,7 +115,7 @@ void read_turn(const field & message, request & out) {
     content    parts;
     const auto end_parts = [&] {
         if (!parts.empty()) {
-            out.add_message(role, std::exchange(parts, {}));
+            add_message(role, std::exchange(parts, {}), out);
         }
     };
     for (const field & block : message["content"].items()) {
@@ -83,7 +123,7 @@ void read_turn(const field & message, request & out) {
         block["toolset_name"].refuse_if_used("this server has none of Anthropic's toolsets.");
         if (type == "tool_result" && role == "user") {
             end_parts();
-            out.add_result(block["tool_use_id"].text(), "", tool_result(block));
+            out.add_result(block["tool_use_id"].text(), "", tool_result(block, out));
         } else if (type == "tool_use" && role == "assistant") {
             end_parts();
             out.add_call(block["id"].text_or(""), block["name"].text(), arguments_text(block["input"]));
@@ -206,7 +246,7 @@ request read_messages(const json & given) {
     read_messages_tools(body, out);
 
     if (const content system = block_list(body["system"]); !system.empty()) {
-        out.add_message("system", system.value().is_string() ? content(without_stamp(system.value())) : system);
+        add_message("system", system.value().is_string() ? content(without_stamp(system.value())) : system, out);
     }
     read_turns(body["messages"].items(), out);
     out.finish(body["messages"]);

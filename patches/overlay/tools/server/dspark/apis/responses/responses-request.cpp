@@ -99,7 +99,18 @@ void read_reasoning(const field & item, request & out) {
     }
 }
 
-void read_item(const field & item, request & out) {
+// A tool that the request offers anyway has been in the prompt from the start.
+content search_result(const field & found, const std::set<std::string> & offered, request & out) {
+    const std::vector<std::string> names = read_tool_list(found, out);
+
+    content parts("Tools found: " + string_join(names, ", "));
+    for (const std::string & name : names) {
+        parts.add_text(offered.count(name) ? "" : out.show_found(name));
+    }
+    return parts;
+}
+
+void read_item(const field & item, const std::set<std::string> & offered, request & out) {
     const std::string type = item["type"].text_or(item["id"] && !item["role"] ? "item_reference" : "message");
     const std::string id   = item["call_id"].text_or("");
     const auto        name = [&] {
@@ -120,7 +131,7 @@ void read_item(const field & item, request & out) {
         const auto data = result_as_data(item["output"]);
         out.add_result(id, item["name"] ? name() : "", data ? content(*data) : item_content(item["output"]));
     } else if (type == "tool_search_output") {
-        out.add_result(id, "", content("Tools found: " + string_join(read_tool_list(item["tools"], out), ", ")));
+        out.add_result(id, "", search_result(item["tools"], offered, out));
     } else if (type == "additional_tools") {
         read_tool_list(item["tools"], out);
     } else if (type == "item_reference") {
@@ -131,6 +142,10 @@ void read_item(const field & item, request & out) {
 }
 
 void read_items(const field & body, request & out) {
+    std::set<std::string> offered;
+    for (const auto & entry : out.tools) {
+        offered.insert(entry.first);
+    }
     const std::vector<field> items         = body["input"].items();
     size_t                   thinking_from = 0;
     if (const field context = body["reasoning"]["context"];
@@ -141,7 +156,7 @@ void read_items(const field & body, request & out) {
     }
     for (size_t at = 0; at < items.size(); ++at) {
         if (at >= thinking_from || items[at]["type"].value() != "reasoning") {
-            read_item(items[at], out);
+            read_item(items[at], offered, out);
         }
     }
 }

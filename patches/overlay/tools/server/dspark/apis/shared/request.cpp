@@ -3,6 +3,7 @@
 #include "arguments.h"
 #include "base64.hpp"
 #include "common.h"
+#include "dspark/prompt/chat-rules.h"
 #include "history.h"
 
 #include <algorithm>
@@ -202,6 +203,16 @@ void request::force_tool(const field & name) {
     chat["parallel_tool_calls"] = false;
 }
 
+std::string request::show_found(const std::string & name_for_model) {
+    for (const json & offered : functions) {
+        if (offered.at("function").at("name") == name_for_model) {
+            chat[FOUND_TOOLS][name_for_model] = true;
+            return offered.dump_safe();
+        }
+    }
+    return "";
+}
+
 void request::set_schema(const field & schema, const std::string & description) {
     const json format = {
         { "schema",      schema ? schema.object() : json::object() },
@@ -259,7 +270,10 @@ void request::finish(const field & source_of_messages) {
     }
     const field body(original);
     for (const char * key : { "stream", "parallel_tool_calls" }) {
-        body[key].is_true();  // the server would take another type for the default
+        body[key].is_true();                              // the server would take another type for the default
+    }
+    if (const field format = body["reasoning_format"]) {  // the server would take another name for its own fault
+        format.one_of({ "none", "auto", "deepseek", "deepseek-legacy" });
     }
     messages = with_results_in_order(messages, source_of_messages);
     join_last_turns(messages);

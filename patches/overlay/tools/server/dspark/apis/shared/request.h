@@ -63,6 +63,10 @@ struct request {
     void allow_tools(const std::vector<field> & names, const std::string & mode);
     void force_tool(const field & name);
 
+    // The definition of a tool that a search found, which the caller shows in the search's result. At the prompt's
+    // start, it would have the whole conversation read again.
+    std::string show_found(const std::string & name_for_model);
+
     void set_schema(const field & schema, const std::string & description);
     void set_verbosity(const field & level);
     void set_logprobs(const field & n_top);
