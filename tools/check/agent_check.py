@@ -96,6 +96,12 @@ class Failed(Exception):
     pass
 
 
+def scratch_environment(home: Path, engine: Path) -> dict[str, str]:
+    """Nothing else is inherited, so no agent sees the user's keys."""
+    inherited = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "LANG") if name in os.environ}
+    return inherited | QUIET | {"HOME": str(home), "DSPARK_ENGINE": str(engine), "DSPARK_BACKEND": "cpu"}
+
+
 def check(agent: str, scratch: Path, engine: Path) -> str:
     case, home, project, model = CASES[agent], scratch / "home", scratch / "project", scratch / "scripted"
     (config := home / case.config_file).parent.mkdir(parents=True)
@@ -104,9 +110,7 @@ def check(agent: str, scratch: Path, engine: Path) -> str:
     (proof := project / "proof.txt").write_text(f"{PROOF}\n")
     tool, parameter, value = case.call
     write_model(model, tool, parameter, value.format(proof))
-    # Nothing else is inherited, so no agent sees the user's keys.
-    environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "LANG") if name in os.environ}
-    environment |= QUIET | {"HOME": str(home), "DSPARK_ENGINE": str(engine), "DSPARK_BACKEND": "cpu"}
+    environment = scratch_environment(home, engine)
 
     def dspark(*arguments: str | Path) -> str:
         command, pipe = [*DSPARK, *arguments], subprocess.PIPE

@@ -37,13 +37,13 @@ def _template() -> bytes:
         return file.read()
 
 
-def write_model(folder: Path, tool: str, parameter: str, value: str) -> None:
+def write_model(folder: Path, tool: str, parameter: str, value: str, template: bytes | None = None) -> None:
     call = ["<function", f' name="{tool}">', "<param", f' name="{parameter}">', value, "</param>", "</function>", END]
     lines = [call, [ANSWER, END], [NEWLINE, "</think>"]]  # a prompt ends in one newline if thinking is on
     scripted = list(dict.fromkeys([PROOF, *itertools.chain(*lines)]))
 
     folder.mkdir()
-    (folder / "chat_template.jinja").write_bytes(_template())
+    (folder / "chat_template.jinja").write_bytes(template or _template())
     ids = _write_tokenizer(folder, [*scripted, *CONTROL, "<think>"])
     own = {text: UNSCRIPTED + number for number, text in enumerate(scripted, 1)}
     embedding, head = np.zeros((2, len(ids), WIDTH), np.float32)
