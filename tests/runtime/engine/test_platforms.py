@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from harness import dspark
+from keeping import KEPT
 
 from dspark.runtime import paths
 from dspark.runtime.engine import gpu_build, gpu_toolchain, toolchain, web_app
@@ -93,6 +94,9 @@ def test_zig_puts_the_manifest_into_a_windows_program(patched, tmp_path, monkeyp
     write(tree := tmp_path / "模型 é/source", {"CMakeLists.txt": HEADER + project, "main.c": ENTRY})
     for name in ("cmake/win-app.cmake", "common/win-app.manifest"):
         write(tree, {name: (patched / name).read_text()})
+    # Zig takes a minute to compile its own resource compiler, so its cache lasts.
+    (cache := KEPT.with_name("zig-cache")).mkdir(exist_ok=True)
+    (tree.parent / "zig").symlink_to(cache, target_is_directory=True)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CXX", raising=False)
     # Without the C library, which Zig would first compile for minutes.
