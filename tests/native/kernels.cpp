@@ -25,7 +25,7 @@ std::vector<float> multiply() {
         dspark::quantize_inputs(p, token, inputs.data() + token * width, 256, width);
     }
     dspark::multiply_rows(p, split, n_rows);
-    dspark::multiply_rows(p, 0, split);
+    dspark::multiply_rows(p, 0, split, p.weights);
     return outputs;
 }
 

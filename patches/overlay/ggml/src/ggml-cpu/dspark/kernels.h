@@ -64,6 +64,7 @@ size_t product_input_bytes(weight_type type, int64_t width, int64_t n_tokens);
 // Rounds a token's values to 8 bits, with one scale per 32. `begin` is a multiple of 256.
 void quantize_inputs(const product & p, int64_t token, const float * values, int64_t begin, int64_t end);
 
-void multiply_rows(const product & p, int64_t row_begin, int64_t row_end);
+// Prefetches the weights that follow `row_end`, or those at `next`, if the caller expects to go on there.
+void multiply_rows(const product & p, int64_t row_begin, int64_t row_end, const char * next = nullptr);
 
 }  // namespace dspark

@@ -161,10 +161,30 @@ void compute_products(node_worker & w, const fusion & c) {
             own += part.n_rows * part.n_tokens;
         }
     };
+    // Where the weights of a task that begins at this panel start. Null after the last one.
+    const auto weights_at = [&](int64_t panel) -> const char * {
+        for (int i = 0; i < c.n_products; ++i) {
+            const product whole = product_of(w, c, i);
+            if (row_of(panel, i) < whole.n_rows) {
+                return whole.weights + row_of(panel, i) * whole.row_bytes;
+            }
+        }
+        return nullptr;
+    };
+    // A part that starts with cold memory loses the time of a panel or two. So each part's last panel prefetches the
+    // next part, or else the task that this thread gets if no other is quicker.
     w.share_with_takeover(
         n_panels, { LEAST_PANELS, c.combined ? MOST_PANELS / c.n_products : MOST_PANELS },
         [&](int64_t begin, int64_t end) {
-            for_parts(begin, end, [](const product & part, float *, int64_t) { multiply_rows(part, 0, part.n_rows); });
+            product parts[MAX_PRODUCTS];
+            int     n_parts = 0;
+            for_parts(begin, end, [&](const product & part, float *, int64_t) { parts[n_parts++] = part; });
+            for (int i = 0; i < n_parts; ++i) {
+                const int64_t last_panel = (parts[i].n_rows - 1) / PANEL_ROWS * PANEL_ROWS;
+                multiply_rows(parts[i], 0, last_panel);
+                const char * next = i + 1 < n_parts ? parts[i + 1].weights : weights_at(n_panels - w.n_untaken());
+                multiply_rows(parts[i], last_panel, parts[i].n_rows, next);
+            }
         },
         [&](int64_t begin, int64_t end) {
             for_parts(begin, end, [](const product & part, float * outputs, int64_t stride) {

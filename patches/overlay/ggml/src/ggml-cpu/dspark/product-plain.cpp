@@ -77,7 +77,7 @@ void quantize_inputs(const product & p, int64_t token, const float * values, int
     }
 }
 
-void multiply_rows(const product & p, int64_t row_begin, int64_t row_end) {
+void multiply_rows(const product & p, int64_t row_begin, int64_t row_end, const char * /* next */) {
     for (int64_t row = row_begin; row < row_end; ++row) {
         if (p.type == weight_type::w4) {
             multiply_row<dspark_block_w4, dspark_code_w4>(p, row);

@@ -32,7 +32,19 @@ template <typename Kernel> typename Kernel::input * tile_inputs(const product & 
     return reinterpret_cast<typename Kernel::input *>(p.inputs) + first_token * (p.width / Kernel::INPUT_VALUES);
 }
 
-template <typename Kernel> void stream(const product & p, range rows, range tokens) {
+// Where the panel at `row` starts to prefetch.
+const char * ahead_of(const product & p, int64_t row, int64_t row_end, const char * next) {
+    const int64_t beyond = row + PANEL_ROWS - row_end;
+    if (!next || beyond < 0) {
+        return p.weights + (row + PANEL_ROWS) * p.row_bytes + PREFETCH_BYTES;
+    }
+    for (size_t at = 0; beyond == 0 && at < PREFETCH_BYTES; at += 64) {
+        prefetch(next + at);
+    }
+    return next + beyond * p.row_bytes + PREFETCH_BYTES;
+}
+
+template <typename Kernel> void stream(const product & p, range rows, range tokens, const char * next) {
     static constexpr decltype(&Kernel::template stream_panel<1>) by_size[TILE_TOKENS] = {
         Kernel::template stream_panel<1>, Kernel::template stream_panel<2>, Kernel::template stream_panel<3>,
         Kernel::template stream_panel<4>, Kernel::template stream_panel<5>, Kernel::template stream_panel<6>,
@@ -47,7 +59,7 @@ template <typename Kernel> void stream(const product & p, range rows, range toke
                 // rows that do not fill a panel take one each
                 const int    n_rows = band_end - row >= LANES ? LANES : 1;
                 const char * first  = p.weights + row * p.row_bytes;
-                const char * ahead  = token == tokens.begin ? first + PANEL_ROWS * p.row_bytes + PREFETCH_BYTES : first;
+                const char * ahead  = token == tokens.begin ? ahead_of(p, row, rows.end, next) : first;
 
                 floats totals[TILE_TOKENS];
                 by_size[n_tokens - 1]({ first, n_rows > 1 ? p.row_bytes : 0 }, p.width / Kernel::BLOCK_VALUES,
@@ -100,7 +112,7 @@ template <typename Kernel> void multiply_band(const product & p, int64_t row, in
     }
 }
 
-template <typename Kernel> void multiply(const product & p, range rows) {
+template <typename Kernel> void multiply(const product & p, range rows, const char * next) {
     for (int64_t token = 0; token < p.n_tokens; token += CHUNK_TOKENS) {
         const range chunk = { token, std::min(token + CHUNK_TOKENS, p.n_tokens) };
 
@@ -109,10 +121,10 @@ template <typename Kernel> void multiply(const product & p, range rows) {
             const int n_tiles = static_cast<int>(chunk.end - token) / TILE_TOKENS;
             for (; n_tiles * TILE_TOKENS >= MANY_TOKENS && row + BAND_ROWS <= rows.end; row += BAND_ROWS) {
                 multiply_band<Kernel>(p, row, token, n_tiles);
-                stream<Kernel>(p, { row, row + BAND_ROWS }, { token + n_tiles * TILE_TOKENS, chunk.end });
+                stream<Kernel>(p, { row, row + BAND_ROWS }, { token + n_tiles * TILE_TOKENS, chunk.end }, nullptr);
             }
         }
-        stream<Kernel>(p, { row, rows.end }, chunk);
+        stream<Kernel>(p, { row, rows.end }, chunk, next);
     }
 }
 
@@ -134,8 +146,8 @@ void quantize_inputs(const product & p, int64_t token, const float * values, int
     });
 }
 
-void multiply_rows(const product & p, int64_t row_begin, int64_t row_end) {
-    with_kernel(p.type, [&](auto kernel) { multiply<decltype(kernel)>(p, { row_begin, row_end }); });
+void multiply_rows(const product & p, int64_t row_begin, int64_t row_end, const char * next) {
+    with_kernel(p.type, [&](auto kernel) { multiply<decltype(kernel)>(p, { row_begin, row_end }, next); });
 }
 
 }  // namespace dspark

@@ -63,6 +63,9 @@ class worker {
         run_phase(n_items, sizes, std::cref(compute), std::cref(publish));
     }
 
+    // How many of this phase's items no thread has taken yet. It is a hint, since another may take some at once.
+    int64_t n_untaken() const { return n_earlier - board.n_taken.load(std::memory_order_relaxed); }
+
   private:
     using task = std::function<void(int64_t begin, int64_t end)>;
 
