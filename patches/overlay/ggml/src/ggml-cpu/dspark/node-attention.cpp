@@ -153,7 +153,7 @@ bool has_attention(const ggml_tensor * op) {
     const bool has_softcap = ggml_get_op_params_f32(op, 2) != 0.0f;
     return q->type == GGML_TYPE_F32 && is_cache(k) && is_cache(v) && k->ne[0] == v->ne[0] && k->ne[0] % 32 == 0 &&
            k->ne[2] == v->ne[2] && mask && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 && !sinks && !has_alibi &&
-           !has_softcap && !ggml_is_empty(op);
+           !has_softcap && ggml_get_op_params_f32(op, 0) > 0.0f && !ggml_is_empty(op);
 }
 
 work_bytes attention_work_bytes(const ggml_tensor * op) {

@@ -24,6 +24,7 @@ namespace {
 constexpr uint16_t HALF_MASKED   = 0xfc00;       // minus infinity
 constexpr float    LOG2_E        = 1.44269504f;  // scores are kept as powers of 2
 constexpr float    NO_PEAK       = -1e30f;       // finite, so that it can be subtracted from itself
+constexpr float    LEAST_SCALE   = 1e-30f;       // of a query, since a mask is divided by it
 constexpr int      SEGMENT_SPANS = SEGMENT_KEYS / SPAN_KEYS;
 constexpr int      KEY_PADDING   = 4 * LANES;    // whole strips of keys, and whole groups of weights
 constexpr int      BLOCK_QUERIES = 48;           // pass over a span together, so that their scores stay in the L1 cache
@@ -43,6 +44,7 @@ struct workspace {
     float *   segment;       // [query] partial results
     float *   total;         // [query] partial results
     int32_t * columns;       // those that the run can see
+    int32_t * open_ends;     // [token] where the columns end that are known to have a mask of 0
     size_t    n_bytes = 0;
 
     workspace(const attention & a, char * scratch) {
@@ -62,6 +64,7 @@ struct workspace {
         take(segment, a.segment_floats());
         take(total, a.segment_floats());
         take(columns, a.n_columns);
+        take(open_ends, a.n_tokens);
     }
 };
 
@@ -113,6 +116,7 @@ struct run {
             ++end_token;
         }
         list_columns(end_segment * SEGMENT_KEYS);
+        std::fill(w.open_ends + first_token, w.open_ends + end_token, 0);
     }
 
     const uint16_t * mask(int token) const {
@@ -133,15 +137,25 @@ struct run {
         return previous[first] != HALF_MASKED && own[last] != HALF_MASKED;
     }
 
+    static constexpr int STEP = 64;  // columns whose mask is looked at together
+
+    bool is_open_step(int token, int first) const {
+        if (first + STEP > a.n_columns) {
+            return false;
+        }
+        uint64_t bits = 0;
+        for (int i = 0; i < STEP; i += 4) {
+            bits |= read<uint64_t>(mask(token) + first + i);
+        }
+        return bits == 0;
+    }
+
     // The last token sees the most, so it usually settles many columns at once.
     void list_columns(int most) {
-        constexpr int             STEP       = 64;
-        static constexpr uint16_t OPEN[STEP] = {};
-
         int count = 0;
         for (int first = 0; first < a.n_columns && count < most; first += STEP) {
             const int end = std::min(first + STEP, a.n_columns);
-            if (end - first == STEP && memcmp(mask(end_token - 1) + first, OPEN, sizeof(OPEN)) == 0) {
+            if (is_open_step(end_token - 1, first)) {
                 std::iota(w.columns + count, w.columns + count + STEP, first);
                 count += STEP;
                 continue;
@@ -167,6 +181,22 @@ struct run {
 
     int n_keys(int span) const { return std::clamp(n_visible - span * SPAN_KEYS, 0, SPAN_KEYS); }
 
+    // Whether the span is full, and one token sees all of it as it is, which is true of nearly all. Spans are asked about
+    // in order. The mask is read well ahead, as the rows of many tokens would not stream from memory together.
+    bool is_open(int token, int span) const {
+        if (n_keys(span) < SPAN_KEYS) {
+            return false;
+        }
+        const int first = w.columns[span * SPAN_KEYS], last = w.columns[(span + 1) * SPAN_KEYS - 1];
+        int32_t & end = w.open_ends[token];
+        if (end <= last) {
+            for (end = first; end <= w.columns[n_visible - 1] && is_open_step(token, end);) {
+                end += STEP;
+            }
+        }
+        return last < end;
+    }
+
     // One token's mask over a span, padded with masked columns.
     void read_bias(int token, int span, float * bias) const {
         const int32_t * columns = w.columns + span * SPAN_KEYS;
@@ -174,7 +204,6 @@ struct run {
         int             key     = 0;
         if (columns[count - 1] - columns[0] == count - 1) {
             for (const uint16_t * halves = mask(token) + columns[0]; key + LANES <= count; key += LANES) {
-                prefetch(reinterpret_cast<const char *>(halves + key + SPAN_KEYS));
                 store(bias + key,
                       mul(widen_halves([&](int h) { return load128(halves + key + 8 * h); }), splat(LOG2_E)));
             }
@@ -241,7 +270,7 @@ template <typename Keys, typename Values> class summer {
                                         query % a.n_heads * a.query_head_stride;
             const rounded_row rounded = Keys::round_query(reinterpret_cast<const float *>(source), a.head_size, w.spare,
                                                           w.queries + query * key_depth());
-            w.query_scales[query]     = rounded.scale * a.scale * LOG2_E;
+            w.query_scales[query]     = std::max(rounded.scale * a.scale * LOG2_E, LEAST_SCALE);
             w.query_starts[query]     = rounded.start;
         }
         values[span % 2].over(1).fetch(SPAN_KEYS);
@@ -308,9 +337,8 @@ template <typename Keys, typename Values> class summer {
                                        w.key_strips + key / LANES * key_depth(), key_depth() },
                                      count, next_keys, store_scores{ w.scores + key, key_scales + key });
             }
-            // Each pass ends in a reduction, which overlaps with the next query's pass.
             find_peaks(first, count, partials + a.head_size);
-            weigh(count, partials + a.head_size);
+            weigh(first, count, partials + a.head_size);
             for (int i = 0; i < a.head_size; i += STRIP) {
                 multiply_strip<Values>({ w.weights, VALUE_DEPTH, weight_starts,
                                          w.value_strips + i / LANES * VALUE_DEPTH, n_padded / Values::PACKED },
@@ -320,59 +348,75 @@ template <typename Keys, typename Values> class summer {
         }
     }
 
-    // Scales and masks the scores, and raises each query's peak to the highest.
+    // Masks the scores, which still lack their query's scale, and raises each query's peak to the highest.
     void find_peaks(int first, int count, float * extras) {
         alignas(64) float bias[SPAN_KEYS];
 
         const int n_keys = n_padded, stride = a.partial_floats();
-        float *   scores = w.scores;
+        float *   scores  = w.scores;
+        bool      is_open = true;
         for (int query = 0, token_end = 0; query < count; ++query, scores += SPAN_KEYS, extras += stride) {
             if (query == token_end) {
                 const int token = (first + query) / a.n_heads;
-                r.read_bias(r.first_token + token, span, bias);
+                is_open         = r.is_open(r.first_token + token, span);
+                if (!is_open) {
+                    r.read_bias(r.first_token + token, span, bias);
+                }
                 token_end = (token + 1) * a.n_heads - first;
             }
-            const floats scale = splat(w.query_scales[first + query]);
-            const float  old   = extras[PEAK];
-            floats       peaks = splat(old);
-            for (int key = 0; key < n_keys; key += KEY_PADDING) {
-                DSPARK_UNROLL
-                for (int i = key; i < key + KEY_PADDING; i += LANES) {
-                    const floats masked = fma(load(scores + i), scale, load(bias + i));
-                    store(scores + i, masked);
-                    peaks = max(peaks, masked);
-                }
+            const float scale = w.query_scales[first + query];
+            for (int i = 0; !is_open && i < n_keys; i += LANES) {
+                store(scores + i, fma(load(bias + i), splat(1.0f / scale), load(scores + i)));
             }
-            const float peak = max_lanes(peaks);
-            extras[PEAK]     = peak;
-            decays[query]    = old - peak;
+            floats peaks = splat(-INFINITY);
+            for (const float * s = scores; s < scores + n_keys; s += KEY_PADDING) {
+                peaks = max(peaks, max(max(load(s), load(s + LANES)), max(load(s + 2 * LANES), load(s + 3 * LANES))));
+            }
+            const float old = extras[PEAK], peak = std::max(old, fold_max(peaks) * scale);
+            extras[PEAK]  = peak;
+            decays[query] = old - peak;
         }
         for (int query = 0; query < count; query += LANES) {
-            store(decays + query, exp2_negative(load(decays + query)));
+            floats some[] = { load(decays + query) };
+            exp2_negative(some);
+            store(decays + query, some[0]);
         }
     }
 
     // Turns the scores into the rounded weights of the values' integers, and adds to the softmax's denominators.
-    void weigh(int count, float * extras) {
-        float inverses[BLOCK_QUERIES];
+    void weigh(int first, int count, float * extras) {
+        constexpr int VECTORS = KEY_PADDING / LANES;
+
+        floats all_sums[BLOCK_QUERIES], all_sizes[BLOCK_QUERIES];
+        float  inverses[BLOCK_QUERIES];
 
         const int n_keys = n_padded, stride = a.partial_floats();
         float *   scores = w.scores;
-        for (int query = 0; query < count; ++query, scores += SPAN_KEYS, extras += stride) {
-            const floats peak = splat(extras[PEAK]);
+        for (int query = 0; query < count; ++query, scores += SPAN_KEYS) {
+            const floats scale     = splat(w.query_scales[first + query]),
+                         less_peak = splat(-extras[query * stride + PEAK]);
             floats       sums = splat(0.0f), sizes = splat(0.0f);
             for (int key = 0; key < n_keys; key += KEY_PADDING) {
+                floats shares[VECTORS];
                 DSPARK_UNROLL
-                for (int i = key; i < key + KEY_PADDING; i += LANES) {
-                    const floats share  = exp2_negative(sub(load(scores + i), peak));
-                    const floats weight = mul(share, load(value_scales + i));
-                    store(scores + i, weight);
-                    sums  = add(sums, share);
-                    sizes = Values::measure(sizes, weight);
+                for (int i = 0; i < VECTORS; ++i) {
+                    shares[i] = fma(load(scores + key + i * LANES), scale, less_peak);
+                }
+                exp2_negative(shares);
+                DSPARK_UNROLL
+                for (int i = 0; i < VECTORS; ++i) {
+                    const floats weights = mul(shares[i], load(value_scales + key + i * LANES));
+                    store(scores + key + i * LANES, weights);
+                    sums  = add(sums, shares[i]);
+                    sizes = Values::measure(sizes, weights);
                 }
             }
-            const rounding rounded = Values::rounding_for(sizes);
-            extras[WEIGHT]         = std::fma(extras[WEIGHT], decays[query], sum_lanes(sums));
+            all_sums[query]  = sums;
+            all_sizes[query] = sizes;
+        }
+        for (int query = 0; query < count; ++query, extras += stride) {
+            const rounding rounded = Values::rounding_for(all_sizes[query]);
+            extras[WEIGHT]         = std::fma(extras[WEIGHT], decays[query], fold_sum(all_sums[query]));
             weight_scales[query]   = rounded.scale;
             inverses[query]        = rounded.inverse;
         }

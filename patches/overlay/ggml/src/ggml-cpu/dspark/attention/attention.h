@@ -35,7 +35,7 @@ struct attention {
     int             n_tokens;
     int             n_heads;
     int             head_size;  // a multiple of 32
-    float           scale;
+    float           scale;      // above 0
     char *          outputs;    // [n_tokens][n_heads][head_size]
     size_t          output_token_stride;
 

@@ -45,7 +45,7 @@ template <typename Vector> DSPARK_INLINE float widen_row(Vector vector, int coun
             squares[i / LANES % 2] = fma(v, v, squares[i / LANES % 2]);
         }
     }
-    return std::sqrt(sum_lanes(add(squares[0], squares[1])));
+    return std::sqrt(fold_sum(add(squares[0], squares[1])));
 }
 
 // STRIP rows of the cache as floats, with the rounding that gives each this norm.
@@ -130,7 +130,7 @@ struct word_weights {
     }
 
     static DSPARK_INLINE rounding rounding_for(simd::floats measured) {
-        return { std::sqrt(simd::sum_lanes(measured)), WEIGHT_NORM };
+        return { std::sqrt(simd::fold_sum(measured)), WEIGHT_NORM };
     }
 
     // Returns what the sums start from.

@@ -19,7 +19,7 @@ inline float largest_of(const float * values, int count) {
     for (int i = 0; i < count; i += LANES) {
         peaks = max(peaks, as_floats(bit_and(as_ints(load(values + i)), splat32(0x7fffffff))));
     }
-    return max_lanes(peaks);
+    return fold_max(peaks);
 }
 
 // Rounds 32 values, and leaves each in the low bits of its result.
@@ -138,7 +138,7 @@ struct byte_weights {
         return simd::max(so_far, weights);
     }
 
-    static DSPARK_INLINE rounding rounding_for(simd::floats measured) { return { simd::max_lanes(measured), 255.0f }; }
+    static DSPARK_INLINE rounding rounding_for(simd::floats measured) { return { simd::fold_max(measured), 255.0f }; }
 
     // In each 4 * LANES weights, a lane takes one from every vector.
     static DSPARK_INLINE int32_t round_weights(const float * weights, int count, float inverse, int32_t * out) {
@@ -156,7 +156,7 @@ struct byte_weights {
             }
             memcpy(out + first / PACKED, &packed, sizeof(packed));
         }
-        return VALUE_OFFSET ? -VALUE_OFFSET * static_cast<int32_t>(sum_lanes(sums)) : 0;
+        return VALUE_OFFSET ? -VALUE_OFFSET * static_cast<int32_t>(fold_sum(sums)) : 0;
     }
 };
 

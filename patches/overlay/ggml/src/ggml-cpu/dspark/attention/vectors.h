@@ -145,4 +145,47 @@ DSPARK_INLINE uint16_t float_to_half(float value) {
 
 #endif
 
+DSPARK_INLINE float fold_sum(floats v) {
+    return sum8(half_of(HALVES == 1 ? v : add(v, swap_lanes<8>(v)), 0));
+}
+
+DSPARK_INLINE float fold_max(floats v) {
+    return max8(half_of(HALVES == 1 ? v : max(v, swap_lanes<8>(v)), 0));
+}
+
+// Added to a small float, it leaves the nearest integer in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Turns each x <= 0 into 2^x, to about 4e-6. Exactly 0 below -31.5, so that no later product is denormal, which is slow.
+// The vectors go through the series side by side, as one alone would wait for its own results.
+template <int COUNT> DSPARK_INLINE void exp2_negative(floats (&x)[COUNT]) {
+    constexpr float UNBIAS = 0x1p95f;  // a float's exponent is biased by 127, not 32
+
+    floats shifted[COUNT], series[COUNT];
+    DSPARK_UNROLL
+    for (int i = 0; i < COUNT; ++i) {
+        x[i]       = max(splat(-32.0f), x[i]);
+        shifted[i] = add(x[i], splat(ROUNDER + 32.0f));
+        series[i]  = splat(UNBIAS * 0.00958285f);
+        pin(shifted[i]);
+    }
+    DSPARK_UNROLL
+    for (int i = 0; i < COUNT; ++i) {
+        x[i] = sub(x[i], sub(shifted[i], splat(ROUNDER + 32.0f)));
+        pin(x[i]);
+    }
+    DSPARK_UNROLL
+    for (float term : { 0.05590643f, 0.24024099f, 0.69312419f, 1.0f }) {
+        DSPARK_UNROLL
+        for (int i = 0; i < COUNT; ++i) {
+            series[i] = fma(series[i], x[i], splat(UNBIAS * term));
+            pin(series[i]);
+        }
+    }
+    DSPARK_UNROLL
+    for (int i = 0; i < COUNT; ++i) {
+        x[i] = mul(series[i], as_floats(shift_left(as_ints(shifted[i]), 23)));
+    }
+}
+
 }  // namespace dspark::simd
