@@ -28,6 +28,7 @@ enum class weight_type { w4, w6, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_xs };
 
 constexpr int TILE_TOKENS = 8;   // tokens that share one read of the weights
 constexpr int PANEL_ROWS  = 16;  // rows that do not fill a panel are slow
+constexpr int BAND_ROWS   = 32;  // and in a prompt, so are those that do not fill a band
 
 struct product {
     weight_type  type;

@@ -12,10 +12,12 @@ namespace dspark {
 
 namespace {
 
-constexpr int MAX_PRODUCTS = 3;         // Q, K and V
+constexpr int MAX_PRODUCTS = 3;  // Q, K and V
 
-constexpr int64_t LEAST_PANELS = 2;     // in a task, since each starts with cold memory
-constexpr int64_t MOST_PANELS  = 64;    // which bounds what a thread that loses its core has wasted
+// A task that can be taken over needs scratch for all its outputs. In a longer batch, stalls are rare beside the work.
+constexpr int64_t TAKEOVER_TOKENS = 128;
+constexpr int64_t MOST_BANDS = 32;  // in such a task, which also bounds what a thread that loses its core has wasted
+
 constexpr int64_t LEAST_INPUTS = 4096;  // values that a task rounds
 
 struct fusion {
@@ -121,15 +123,15 @@ void combine_rows(const ggml_tensor * node, int64_t begin, int64_t end) {
 void compute_products(node_worker & w, const fusion & c) {
     round_inputs(w, c);
 
-    // Panels are numbered through all products. Those that are combined share their numbers instead.
-    int64_t first_panel[MAX_PRODUCTS] = {}, n_panels = 0;
+    // Bands are numbered through all products. Those that are combined share their numbers instead.
+    int64_t first_band[MAX_PRODUCTS] = {}, n_bands = 0;
     for (int i = 0; i < c.n_products; ++i) {
-        first_panel[i] = c.combined ? 0 : n_panels;
-        n_panels       = first_panel[i] + ceil_div(c.products[i]->ne[0], PANEL_ROWS);
+        first_band[i] = c.combined ? 0 : n_bands;
+        n_bands       = first_band[i] + ceil_div(c.products[i]->ne[0], BAND_ROWS);
     }
 
-    const auto row_of = [&](int64_t panel, int i) {
-        return std::clamp<int64_t>((panel - first_panel[i]) * PANEL_ROWS, 0, c.products[i]->ne[0]);
+    const auto row_of = [&](int64_t band, int i) {
+        return std::clamp<int64_t>((band - first_band[i]) * BAND_ROWS, 0, c.products[i]->ne[0]);
     };
     const auto combine = [&](int64_t begin, int64_t end) {
         if (c.combined) {
@@ -137,8 +139,8 @@ void compute_products(node_worker & w, const fusion & c) {
         }
     };
 
-    if (w.n_threads == 1 || ggml_nrows(c.inputs()) > STEP_TOKENS) {
-        w.share(n_panels, { LEAST_PANELS, n_panels }, [&](int64_t begin, int64_t end) {
+    if (w.n_threads == 1 || ggml_nrows(c.inputs()) > TAKEOVER_TOKENS) {
+        w.share(n_bands, { 1, n_bands }, [&](int64_t begin, int64_t end) {
             for (int i = 0; i < c.n_products; ++i) {
                 multiply_rows(product_of(w, c, i), row_of(begin, i), row_of(end, i));
             }
@@ -174,7 +176,7 @@ void compute_products(node_worker & w, const fusion & c) {
     // A part that starts with cold memory loses the time of a panel or two. So each part's last panel prefetches the
     // next part, or else the task that this thread gets if no other is quicker.
     w.share_with_takeover(
-        n_panels, { LEAST_PANELS, c.combined ? MOST_PANELS / c.n_products : MOST_PANELS },
+        n_bands, { 1, c.combined ? MOST_BANDS / c.n_products : MOST_BANDS },
         [&](int64_t begin, int64_t end) {
             product parts[MAX_PRODUCTS];
             int     n_parts = 0;
@@ -229,7 +231,7 @@ std::optional<weight_type> product_type(const ggml_tensor * op) {
 work_bytes product_work_bytes(const ggml_tensor * op, weight_type type) {
     const int64_t n_tokens = ggml_nrows(op->src[1]);
     return { product_input_bytes(type, op->src[1]->ne[0], n_tokens),
-             sizeof(float) * MOST_PANELS * PANEL_ROWS * std::min(n_tokens, STEP_TOKENS) };
+             sizeof(float) * MOST_BANDS * BAND_ROWS * std::min(n_tokens, TAKEOVER_TOKENS) };
 }
 
 void compute_product(node_worker & w, ggml_tensor * op, weight_type type) {

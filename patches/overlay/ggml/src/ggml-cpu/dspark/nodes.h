@@ -13,7 +13,7 @@ namespace dspark {
 
 constexpr size_t ALIGNMENT = 64;
 
-// A batch of up to this many tokens is a step, whose phases are short enough to need worker::share_with_takeover().
+// A batch of up to this many tokens is a step, and a longer one is part of a prompt.
 constexpr int64_t STEP_TOKENS = 32;
 
 // What a node needs of ggml's work buffer: bytes that all threads share, and bytes for each one alone.

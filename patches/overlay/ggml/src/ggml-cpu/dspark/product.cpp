@@ -17,7 +17,6 @@ constexpr size_t PREFETCH_BYTES = 4096;  // beyond the next panel
 // unpacked into the L1 cache, once for the whole chunk.
 constexpr int CHUNK_TOKENS = 128;
 constexpr int MANY_TOKENS  = 64;
-constexpr int BAND_ROWS    = 32;
 constexpr int SLICE_VALUES = 512;
 
 struct range {
