@@ -1,15 +1,17 @@
 """With the draft on, each token is an exact sample of the target's distribution under the request's settings.
 
-The expected distribution is worked out here from the raw log-probabilities. If it is the true one, a token's place in
-it (the probability of all likelier tokens, plus a random part of its own) is uniform on [0, 1].
+The expected distribution is worked out here from the logits that the bindings give. If it is the true one, a token's
+place in it (the probability of all likelier tokens, plus a random part of its own) is uniform on [0, 1].
 """
 
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
 import tiny
-from harness import as_vector
+
+from dspark import load_llama
 
 PROMPT = [0, *range(40, 100)]
 N_REPLIES, N_TOKENS = 8, 250
@@ -18,7 +20,7 @@ LIMIT = 1.95
 
 LETTERS = range(68, 94)
 NOT_TEXT = [token for token in range(tiny.VOCAB) if not 4 <= token < 98 and not 260 <= token < 300]
-"""Banned, as the server lists no probabilities for half a character."""
+"""Banned, so that a reply is whole characters and does not end early."""
 
 SETTINGS = {
     "temperature": {"temperature": 0.7},
@@ -35,6 +37,19 @@ SETTINGS = {
 def server(serve, small):
     with serve(small.target, small.draft, draft_length="4") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def logits_after(engine, small):
+    """Asking the server for every token's probability would take many times as long, all of it spent on JSON."""
+
+    def logits_after(tokens):
+        target.reset()
+        target.eval(tokens)
+        return target.scores[: len(tokens)].astype(float)
+
+    with closing(load_llama(small.target, logits_all=True, n_ctx=512, n_threads=1)) as target:
+        yield logits_after
 
 
 def distribution(logits, history, settings):
@@ -57,17 +72,18 @@ def distribution(logits, history, settings):
     return order, weights / weights.sum()
 
 
-def statistic(server, sent, assumed):
+def statistic(server, logits_after, sent, assumed):
     rng, places, accepted = np.random.default_rng(0), [], 0
     # End tokens cannot be banned beside a grammar, which rules them out anyway.
     bias = sent.get("logit_bias", []) + [[token, -1000] for token in NOT_TEXT]
     for seed in range(N_REPLIES):
-        fields = {"top_p": 1} | sent | {"seed": seed, "n_probs": tiny.VOCAB, "logit_bias": bias}
+        fields = {"top_p": 1} | sent | {"seed": seed, "logit_bias": bias}
         reply = server.complete(PROMPT, N_TOKENS, **fields)
         accepted += reply["timings"]["draft_n_accepted"]
         history = list(PROMPT)
-        for token, step in zip(reply["tokens"], reply["completion_probabilities"], strict=True):
-            order, chances = distribution(as_vector(step["top_logprobs"], tiny.VOCAB), history, assumed)
+        rows = logits_after(PROMPT + reply["tokens"][:-1])[len(PROMPT) - 1 :]
+        for token, logits in zip(reply["tokens"], rows, strict=True):
+            order, chances = distribution(logits, history, assumed)
             rank = order.tolist().index(token)
             places.append(chances[:rank].sum() + rng.random() * chances[rank])
             history.append(token)
@@ -77,13 +93,13 @@ def statistic(server, sent, assumed):
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_replies_follow_the_targets_distribution(server, name):
-    assert statistic(server, SETTINGS[name], SETTINGS[name]) < LIMIT
+def test_replies_follow_the_targets_distribution(server, logits_after, name):
+    assert statistic(server, logits_after, SETTINGS[name], SETTINGS[name]) < LIMIT
 
 
 @pytest.mark.parametrize("bias", [{"temperature": 0.8}, {"top_p": 0.9}])
-def test_a_biased_sampler_fails(server, bias):
-    assert statistic(server, {"temperature": 1} | bias, {"temperature": 1}) > LIMIT
+def test_a_biased_sampler_fails(server, logits_after, bias):
+    assert statistic(server, logits_after, {"temperature": 1} | bias, {"temperature": 1}) > LIMIT
 
 
 def test_top_p_keeps_the_same_tokens_as_a_full_sort(serve, demo):
