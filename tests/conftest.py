@@ -43,8 +43,20 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", choices=["vulkan", "cuda", "hip"], help="run the GPU tests on a real one, not lavapipe")
 
 
+def slow_modules():
+    lines = (ROOT / "tests/slow.txt").read_text(encoding="utf-8").splitlines()
+    return [(ROOT / "tests" / line).resolve() for line in lines if not line.startswith("#")]
+
+
 def pytest_collection_modifyitems(items):
+    """Slow modules start first, so that no worker is left alone with one at the end."""
+    ranks = {module: rank for rank, module in enumerate(slow_modules())}
+    if gone := [module for module in ranks if not module.is_file()]:
+        raise pytest.UsageError(f"tests/slow.txt names {gone[0]}, which is gone. Correct or remove that line.")
+    items.sort(key=lambda item: ranks.get(item.path.resolve(), len(ranks)))
     for item in items:
+        if item.path.resolve() in ranks or {"built_gpu", "stock_simple", "smol"} & set(item.fixturenames):
+            item.add_marker("slow")
         for marker, fixtures in (("engine", {"engine", "stock_simple"}), ("hub", {"smol"})):
             if fixtures & set(item.fixturenames):
                 item.add_marker(marker)
