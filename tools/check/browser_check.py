@@ -101,7 +101,7 @@ def main() -> None:
         "-m",
         "pytest",
         "-o",
-        "pythonpath=tests/support tools/check",
+        "pythonpath=tests/support tests/support/models tools/check",
         "tests/browser/chat_app.py",
     ]
     variables = {"CHAT_APP": str(build_app(REPORTER)), "BROWSER_PROGRAM": arguments.browser or ""}
