@@ -163,12 +163,12 @@ void compute_products(node_worker & w, const fusion & c) {
             own += part.n_rows * part.n_tokens;
         }
     };
-    // Where the weights of a task that begins at this panel start. Null after the last one.
-    const auto weights_at = [&](int64_t panel) -> const char * {
+    // Where the weights of a task that begins at this band start. Null after the last one.
+    const auto weights_at = [&](int64_t band) -> const char * {
         for (int i = 0; i < c.n_products; ++i) {
             const product whole = product_of(w, c, i);
-            if (row_of(panel, i) < whole.n_rows) {
-                return whole.weights + row_of(panel, i) * whole.row_bytes;
+            if (row_of(band, i) < whole.n_rows) {
+                return whole.weights + row_of(band, i) * whole.row_bytes;
             }
         }
         return nullptr;
@@ -182,10 +182,10 @@ void compute_products(node_worker & w, const fusion & c) {
             int     n_parts = 0;
             for_parts(begin, end, [&](const product & part, float *, int64_t) { parts[n_parts++] = part; });
             for (int i = 0; i < n_parts; ++i) {
-                const int64_t last_panel = (parts[i].n_rows - 1) / PANEL_ROWS * PANEL_ROWS;
-                multiply_rows(parts[i], 0, last_panel);
-                const char * next = i + 1 < n_parts ? parts[i + 1].weights : weights_at(n_panels - w.n_untaken());
-                multiply_rows(parts[i], last_panel, parts[i].n_rows, next);
+                const int64_t last_band = (parts[i].n_rows - 1) / BAND_ROWS * BAND_ROWS;
+                multiply_rows(parts[i], 0, last_band);
+                const char * next = i + 1 < n_parts ? parts[i + 1].weights : weights_at(n_bands - w.n_untaken());
+                multiply_rows(parts[i], last_band, parts[i].n_rows, next);
             }
         },
         [&](int64_t begin, int64_t end) {
