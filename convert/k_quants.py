@@ -1,5 +1,7 @@
 """llama.cpp's Q4_K and Q6_K, made so that the codes of W4 and W6 weights carry over."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -81,7 +83,7 @@ def pack_q6_k(values: Floats, earlier_scales: Halves | None = None) -> Bytes:
     codes = (_q6_steps(groups, (counts * units).reshape(-1)) + 32).astype(np.uint8).T.reshape(-1, 2, 4, 32)
 
     top = codes >> 4
-    parts = [
+    parts: list[NDArray[Any]] = [
         codes[:, :, :2] & 15 | codes[:, :, 2:] << 4,
         top[:, :, 0] | top[:, :, 1] << 2 | top[:, :, 2] << 4 | top[:, :, 3] << 6,
         counts.astype(np.int8).view(np.uint8),
