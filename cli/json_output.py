@@ -2,10 +2,11 @@
 
 import json
 import os
+from typing import Annotated
 
-import click
+import typer
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 
 def print_json(value: object) -> None:

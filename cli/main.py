@@ -1,98 +1,30 @@
 """The dspark command. Turns errors into a message and an exit code."""
 
-import copy
 import gc
-import importlib
 import io
 import os
 import signal
 import sys
-from types import FrameType, ModuleType
-from typing import Any
+from collections.abc import Callable
+from types import FrameType
 
-import click
-
-from dspark import __version__
-from dspark.cli.shell_completion import completion_options
 from dspark.runtime.console import printable
-from dspark.runtime.errors import DsparkError, did_you_mean
+from dspark.runtime.errors import DsparkError
 
-COMMANDS = {
-    "chat": "chat.command:chat",
-    "batch": "batch.command:batch",
-    "serve": "commands.serve:serve",
-    "launch": "commands.launch:launch",
-    "ps": "commands.servers:ps",
-    "stop": "commands.servers:stop",
-    "fetch": "commands.models:fetch",
-    "convert": "commands.models:convert",
-    "quantize": "commands.quantize:quantize",
-    "build": "commands.models:build",
-    "bench": "bench.command:bench",
-    "eval": "commands.evaluate:evaluate",
-    "list": "commands.storage:list_models",
-    "show": "commands.show:show",
-    "rm": "commands.storage:remove",
-    "clean": "commands.storage:clean",
-    "config": "commands.config:config",
-    "doctor": "commands.doctor:doctor",
-}
-ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
 UNWIND_SECONDS = 15
 """Well over what an engine is given to stop."""
 
 
-class _Commands(click.Group):
-    """Imports only the command that was asked for, which keeps a start short."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return [*COMMANDS, *ALIASES]
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if not (place := COMMANDS.get(ALIASES.get(cmd_name, cmd_name))):
-            return None
-        module, function = place.split(":")
-        command: click.Command = copy.copy(getattr(_imported(f"dspark.cli.{module}"), function))
-        # Click's own summary would be cut off at the terminal's width.
-        first_sentence = " ".join((command.help or "").split()).partition(". ")[0].rstrip(".")
-        command.short_help = f"The same as {ALIASES[cmd_name]}." if cmd_name in ALIASES else f"{first_sentence}."
-        return command
-
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        if args[0] not in (names := self.list_commands(ctx)) and not ctx.resilient_parsing:
-            ctx.fail(f"No such command {args[0]!r}. {did_you_mean(args[0], names)}".strip())
-        return super().resolve_command(ctx, args)
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except KeyboardInterrupt:
-            ctx.exit(128 + signal.SIGINT)
-
-
-def _imported(module: str) -> ModuleType:
+def _load_app() -> Callable[..., object]:
     """What an import creates lasts until the end, so searching it for garbage, now and at exit, only takes time."""
     gc.disable()
     try:
-        return importlib.import_module(module)
+        from dspark.cli.app import make_app
+
+        return make_app(next(iter(sys.argv[1:]), None))
     finally:
         gc.freeze()
         gc.enable()
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
-@click.version_option(__version__, message="dspark %(version)s", help="Print the version.")
-@completion_options
-def app() -> None:
-    """Run MiniCPM5-2B fast on a laptop. Each command fetches, converts and builds what it needs.
-
-    \b
-      dspark chat demo     try it with a small model
-      dspark chat          chat with MiniCPM5-2B
-      dspark serve         serve it to local apps
-    """
 
 
 def _exit_on_signal(number: int, frame: FrameType | None) -> None:
@@ -125,7 +57,7 @@ def main() -> None:
             sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
 
     try:
-        app(prog_name="dspark")
+        _load_app()(prog_name="dspark")
     except DsparkError as error:
         sys.exit(printable(f"Error: {error}"))  # it may quote a log, or a model's metadata
     except OSError as error:

@@ -1,67 +1,66 @@
-"""What the commands share: their kind, and the options that are made from the table of settings."""
+"""The options that several commands share."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from enum import Enum
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from inspect import Parameter
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
+from typer.core import TyperCommand
 
 from dspark.runtime.errors import DsparkError
+from dspark.runtime.host.backends import Backend
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.settings.file import read_tables
 from dspark.runtime.settings.layers import default_model, load_settings, model_of
 from dspark.runtime.settings.run import RunSettings, run_settings
 from dspark.runtime.settings.table import DEFAULTS, RUN_SETTINGS, SETTINGS, flag_name, parse_settings
 
-if TYPE_CHECKING:
-    from click.shell_completion import CompletionItem
-
-Action = Callable[..., None]
-Decorator = Callable[[Action], Action]
-SettingsFor = Callable[[str], RunSettings]
-"""The settings that the named model runs with."""
-PATH, PATH_AS_TEXT = click.Path(path_type=Path, readable=False), click.Path(readable=False)
-"""The shell completes both. Whoever opens the file reports what is wrong with it."""
+ALIASES = {"run": "chat", "pull": "fetch", "ls": "list"}
+NEED_ONLY_FILES = ("fetch", "convert", "quantize")
+"""To these commands, a preset means its model."""
+ENGINE_ARGUMENTS = "dspark.engine_arguments"
 
 
-class Command(click.Command):
+class Command(TyperCommand):
     """Fills in a model that was not typed from the variables and the settings file."""
 
-    def invoke(self, ctx: click.Context) -> Any:
-        if "model" in ctx.params and not is_typed("model"):
-            ctx.params["model"] = default_model()
-        if "models" in ctx.params and not ctx.params["models"]:
-            ctx.params["models"] = (default_model(),)
-        return super().invoke(ctx)
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
+        rest = super().parse_args(ctx, args)
+        if ctx.resilient_parsing:  # the shell is asking for completions
+            return rest
+        unset = {param.name: param for param in self.params if param.name and not is_typed(ctx, param.name)}
+
+        def fill(name: str, value: Any) -> None:
+            if name in unset:
+                ctx.params[name] = unset[name].process_value(ctx, value)
+
+        if unset.keys() & {"model", "models"}:
+            fill("model", model := default_model())
+            fill("models", [model])
+        if ALIASES.get(self.name or "", self.name) in NEED_ONLY_FILES:
+            fill("base", load_settings(ctx.params.get("target") or ctx.params.get("model"), ["base"]).get("base"))
+            named = [name for name in ("model", "base", "target") if ctx.params.get(name)]
+            ctx.params |= {name: model_of(ctx.params[name]) for name in named}
+        return rest
 
 
-class FilesCommand(Command):
-    """Needs only a model's files, so a preset means its model."""
+class EngineCommand(Command):
+    """Sets aside what follows `--`, which the parser would take for MODEL."""
 
-    def invoke(self, ctx: click.Context) -> Any:
-        params = ctx.params
-        params["model"] = params["model"] if is_typed("model") else default_model()
-        if not is_typed("base"):
-            params["base"] = load_settings(params.get("target") or params["model"], ["base"]).get("base")
-        params |= {name: model_of(params[name]) for name in ("model", "base", "target") if params.get(name)}
-        return click.Command.invoke(self, ctx)
-
-
-class PassingCommand(Command):
-    """Gives what follows `--` to the parameter `extra`, where the parser would take it for MODEL."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: typer.Context, args: list[str]) -> list[str]:  # type: ignore[override]
         end = args.index("--") if "--" in args else len(args)
-        ctx.params["extra"] = tuple(args[end + 1 :])
+        ctx.meta[ENGINE_ARGUMENTS] = tuple(args[end + 1 :])
         return super().parse_args(ctx, args[:end])
 
 
-def is_typed(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) == click.ParameterSource.COMMANDLINE
+def is_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 def pinned_names() -> list[str]:
@@ -69,75 +68,71 @@ def pinned_names() -> list[str]:
     return [*lock.pairs, *lock.checkpoints]
 
 
-def model_names(context: click.Context, parameter: click.Parameter, incomplete: str) -> list["CompletionItem"]:
+def model_names(incomplete: str) -> list[str]:
     """For the shell's completion, which offers files when no name matches, and cannot show a mistake in the settings."""
-    from click.shell_completion import CompletionItem
-
     from dspark.runtime.models.other_stores.lookup import borrowed_files
 
     names = [*pinned_names(), *borrowed_files()]
     with suppress(DsparkError, OSError):
         names += read_tables().presets
-    return [CompletionItem(name) for name in names if name.startswith(incomplete)] or [
-        CompletionItem(incomplete, "file")
-    ]
+    return [name for name in names if name.startswith(incomplete)]
 
 
-def model_argument(
-    help: str = f"{SETTINGS['model'].help} Default: {DEFAULTS['model']}.", required: bool = False
-) -> Decorator:
-    metavar = "MODEL" if required else "[MODEL]"
-    return click.argument("model", metavar=metavar, required=required, help=help, shell_complete=model_names)
-
-
-def models_argument(help: str) -> Decorator:
-    return click.argument("models", metavar="[MODEL]...", nargs=-1, help=help, shell_complete=model_names)
-
-
-def model_option(*flags: str, help: str) -> Decorator:
-    return click.option(*flags, metavar="MODEL", help=help, shell_complete=model_names)
-
-
-def setting_option(name: str, help: str | None = None) -> Decorator:
-    setting, flag = SETTINGS[name], f"--{flag_name(name)}"
-    details: dict[str, Any] = {"metavar": setting.metavar, "help": help or setting.help, "default": setting.default}
+def _annotation(name: str, help: str | None = None) -> Any:
+    """A setting as typer declares an option."""
+    setting, flags, limits = SETTINGS[name], [], dict[str, Any]()
     if setting.kind is bool:
-        details["is_flag"] = True
-        flag += "" if name.startswith("no_") else f"/--no-{flag_name(name)}"
+        kind: Any = bool
+        flags = [f"--{flag_name(name)}"] * name.startswith("no_")  # or typer would add its opposite
     elif isinstance(setting.default, Enum):
-        details["type"] = click.Choice(type(setting.default), case_sensitive=False)
+        kind, limits = type(setting.default), {"case_sensitive": False}
     elif setting.kind in (int, float) and not setting.choices:
-        low, high = (limit if math.isfinite(limit) else None for limit in (setting.low, setting.high))
-        ranged: Any = click.IntRange if setting.kind is int else click.FloatRange
-        details["type"] = setting.kind if low is None and high is None else ranged(low, high)
-    elif setting.kind is Path:
-        details["type"] = PATH_AS_TEXT
-    elif setting.kind is list:
-        details["multiple"] = True
-    elif setting.names_model:
-        details["shell_complete"] = model_names
-    return click.option(flag, **details)
+        kind = setting.kind | None
+        limits = {end: value for end, value in (("min", setting.low), ("max", setting.high)) if math.isfinite(value)}
+    else:
+        kind = (list[str] if setting.kind is list else str) | None
+    return Annotated[kind, typer.Option(*flags, metavar=setting.metavar, help=help or setting.help, **limits)]
 
 
-def with_settings(*names: str, **helps: str) -> Decorator:
-    """Gives a command an option for each of `names` and each run setting. `helps` rewords some for this command.
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=SETTINGS["model"].help, autocompletion=model_names)]
+if TYPE_CHECKING:
+    BackendOption = Backend
+    BaseOption = str | None
+else:
+    BackendOption, BaseOption = _annotation("backend"), _annotation("base")
+SettingsFor = Callable[[str], RunSettings]
+"""The settings that the named model runs with."""
+Action = Callable[..., None]
 
-    In their place the command gets `settings_for`, and with any `names`, those that were typed as `given`.
+
+def with_settings(*names: str, **helps: str) -> Callable[[Action], Action]:
+    """Gives a command an option for each run setting and each of `names`. `helps` rewords some for this command.
+
+    The command gets `settings_for`. If it has a parameter `given`, that gets those of `names` that were typed.
     """
 
     def decorate(command: Action) -> Action:
+        wanted = inspect.signature(command).parameters
+
         @functools.wraps(command)
         def run(**values: Any) -> None:
-            def take(among: Iterable[str]) -> dict[str, Any]:
-                taken = {name: values.pop(name) for name in among}
-                return {name: value for name, value in taken.items() if is_typed(name)}
+            def typed(among: Iterable[str]) -> dict[str, Any]:
+                return {name: values[name] for name in among if is_typed(values["context"], name)}
 
-            made: dict[str, Any] = {"settings_for": functools.partial(run_settings, **take(RUN_SETTINGS))}
-            made |= {"given": parse_settings(take(names))} if names else {}
-            command(**made, **values)
+            made = {"settings_for": functools.partial(run_settings, **typed(RUN_SETTINGS))}
+            known = values | made | {"given": parse_settings(typed(names))}
+            command(**{name: known[name] for name in wanted})
 
-        for name in reversed((*names, *RUN_SETTINGS)):
-            setting_option(name, helps.get(name))(run)
+        parameters = [Parameter("context", Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)]
+        parameters += [each for name, each in wanted.items() if name not in ("context", "settings_for", "given")]
+        parameters += [
+            Parameter(
+                name, Parameter.KEYWORD_ONLY, default=DEFAULTS[name], annotation=_annotation(name, helps.get(name))
+            )
+            for name in (*names, *RUN_SETTINGS)
+        ]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate

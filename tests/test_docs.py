@@ -2,12 +2,12 @@
 
 import re
 
-import click
 import pytest
+import typer
 from harness import ROOT
 
+from dspark.cli.app import make_app
 from dspark.cli.chat.slash_commands import COMMANDS as SLASH_COMMANDS
-from dspark.cli.main import app
 from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.settings.table import SETTINGS
 
@@ -45,8 +45,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_command_and_flag_is_described():
-    context = click.Context(app)
-    commands = {name: app.get_command(context, name) for name in app.list_commands(context)}
+    commands = typer.main.get_command(make_app(None)).commands
     assert not missing_from("docs/commands.md", commands, "`{}")
 
     flags = {name for command in commands.values() for option in command.params for name in option.opts}

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.cli.batch.answers import Question
@@ -21,7 +21,7 @@ from dspark.cli.batch.template import Template
 from dspark.runtime.console import REPORTER
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.launch.sharing import reuse_or_start
-from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.schemas import load_schema
 from dspark.runtime.settings.layers import load_settings
 from dspark.runtime.settings.run import RunSettings
@@ -30,18 +30,6 @@ from dspark.runtime.settings.table import REPLY_SETTINGS, SAMPLING
 QUESTION_SETTINGS = REPLY_SETTINGS | SAMPLING
 
 
-@click.command(cls=options.Command)
-@click.argument(
-    "source", metavar="INPUT", type=options.PATH_AS_TEXT, help="A CSV or JSONL file, a folder, or a wildcard in quotes."
-)
-@click.option(
-    "--prompt", "-p", metavar="TEMPLATE", required=True, help="Names columns as {column}. A file has {file} and {text}."
-)
-@click.option("--output", "-o", type=options.PATH, metavar="FILE", required=True, help="A CSV or JSONL file to write.")
-@options.model_option("--model", "-m", help="As for chat.")
-@click.option(
-    "--parallel", type=click.IntRange(1, 64), metavar="N", default=ROWS_TOGETHER, help="Rows decoded together."
-)
 @options.with_settings(
     *QUESTION_SETTINGS,
     schema="A JSON Schema for each answer. Its fields become columns.",
@@ -50,11 +38,20 @@ QUESTION_SETTINGS = REPLY_SETTINGS | SAMPLING
 def batch(
     settings_for: options.SettingsFor,
     given: dict[str, Any],
-    source: str,
-    prompt: str,
-    output: Path,
-    model: str,
-    parallel: int,
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A CSV or JSONL file, a folder, or a wildcard in quotes.")
+    ],
+    prompt: Annotated[
+        str,
+        typer.Option(
+            "--prompt", "-p", metavar="TEMPLATE", help="Names columns as {column}. A file has {file} and {text}."
+        ),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="A CSV or JSONL file to write.")],
+    model: Annotated[
+        str, typer.Option("--model", "-m", metavar="MODEL", help="As for chat.", autocompletion=options.model_names)
+    ] = DEFAULT_MODEL,
+    parallel: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Rows decoded together.")] = ROWS_TOGETHER,
 ) -> None:
     """Run one prompt over each row of a file, or each file of a folder. After a stop, the same command goes on.
 

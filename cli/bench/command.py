@@ -5,8 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.cli.bench.plot import check_plot_path, write_plot
@@ -26,7 +27,7 @@ from dspark.runtime.measure.peers import connect, parse_peers
 from dspark.runtime.measure.prompts import load_prompts, questions
 from dspark.runtime.measure.summary import summarize
 from dspark.runtime.measure.timing import FEWEST_TOKENS
-from dspark.runtime.models.resolve import find_model
+from dspark.runtime.models.resolve import DEFAULT_MODEL, find_model
 from dspark.runtime.server import arguments
 from dspark.runtime.server.command import DEFAULT_CONTEXT, Launch
 from dspark.runtime.settings.run import with_base_for_adapters
@@ -36,48 +37,39 @@ SMALLEST_CONTEXT = 256
 OUR_FLAGS = ("--host", "--port", "--api-key", "--api-key-file", "--model", "-m", "--model-draft", "-md")
 
 
-@click.command(cls=options.PassingCommand)
-@options.models_argument("Names, repositories, folders or GGUF files.")
-@click.option("--stock", is_flag=True, help="Also time unpatched llama.cpp, at its best setting.")
-@click.option(
-    "--peer",
-    metavar="NAME=URL",
-    multiple=True,
-    help="Also time an OpenAI-compatible server that you run. Add #MODEL to choose.",
-)
-@click.option("--compare-backends", is_flag=True, help="Time the CPU and each GPU; auto then uses the fastest.")
-@click.option(
-    "--prompts", type=options.PATH, metavar="FILE", help="Your own: text with one on each line, or JSON Lines."
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
-@click.option("--plot", type=options.PATH, metavar="FILE", help="Also draw a .png, .svg or .pdf file.")
-@click.option("--seconds", type=click.FloatRange(0), metavar="S", default=120, help="About how long to measure.")
-@click.option(
-    "--max-tokens",
-    type=click.IntRange(FEWEST_TOKENS, 2**30),
-    metavar="N",
-    help="Per reply. Default: what fits the time, to 128.",
-)
-@click.option(
-    "--system-tokens",
-    type=click.IntRange(0),
-    metavar="N",
-    help="The prompt kept over a restart; 0 for none. Default: what fits the time, to 2000.",
-)
 @options.with_settings()
 def bench(
     settings_for: options.SettingsFor,
-    models: Sequence[str],
-    extra: tuple[str, ...],
-    stock: bool,
-    peer: Sequence[str],
-    compare_backends: bool,
-    prompts: Path | None,
-    as_json: bool,
-    plot: Path | None,
-    seconds: float,
-    max_tokens: int | None,
-    system_tokens: int | None,
+    context: typer.Context,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="Names, repositories, folders or GGUF files.")
+    ] = None,
+    stock: Annotated[bool, typer.Option("--stock", help="Also time unpatched llama.cpp, at its best setting.")] = False,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=URL", help="Also time an OpenAI-compatible server that you run. Add #MODEL to choose."
+        ),
+    ] = None,
+    compare_backends: Annotated[
+        bool, typer.Option("--compare-backends", help="Time the CPU and each GPU; auto then uses the fastest.")
+    ] = False,
+    prompts: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Your own: text with one on each line, or JSON Lines.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a .png, .svg or .pdf file.")] = None,
+    seconds: Annotated[float, typer.Option(metavar="S", min=0, help="About how long to measure.")] = 120,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=FEWEST_TOKENS, max=2**30, help="Per reply. Default: what fits the time, to 128."),
+    ] = None,
+    system_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=0, help="The prompt kept over a restart; 0 for none. Default: what fits the time, to 2000."
+        ),
+    ] = None,
 ) -> None:
     """Measure the speed on this machine, with and without the draft. Arguments after -- go to llama-server.
 
@@ -88,10 +80,11 @@ def bench(
       dspark bench --peer ollama=http://localhost:11434/v1
       dspark bench minicpm5-2b minicpm5-1b --prompts mine.txt
     """
-    runs = [replace(settings_for(model), extra=extra, auto_ctx=DEFAULT_CONTEXT) for model in models]
+    extra = context.meta[options.ENGINE_ARGUMENTS]
+    runs = [replace(settings_for(model), extra=extra, auto_ctx=DEFAULT_CONTEXT) for model in models or [DEFAULT_MODEL]]
     runs = with_base_for_adapters(runs)
     if compare_backends:
-        if click.get_current_context().params["backend"] != Backend.auto:
+        if context.params["backend"] != Backend.auto:
             raise DsparkError("--compare-backends times every backend, and --backend names one.", "Give one of them.")
         runs = [replace(run, backend=Backend.cpu) for run in runs]
     _check_arguments(extra, stock, seconds, min(run.ctx_bound for run in runs))
@@ -100,7 +93,7 @@ def bench(
     asked = load_prompts(prompts)
     for run in runs:
         find_model(run.model)  # a mistyped name shows before the first model is converted
-    peers = [connect(each) for each in parse_peers(peer)]
+    peers = [connect(each) for each in parse_peers(peer or [])]
 
     prepared = [settle_backend(prepare(run, REPORTER), REPORTER) for run in runs]
     groups = [on_each_backend(launch, REPORTER) if compare_backends else [launch] for launch in prepared]

@@ -3,12 +3,12 @@
 import importlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.cli.chat.attachments import join_message
@@ -20,6 +20,7 @@ from dspark.cli.chat.session import Session
 from dspark.runtime.console import is_screen
 from dspark.runtime.errors import DsparkError
 from dspark.runtime.models.local import refuse_question
+from dspark.runtime.models.resolve import DEFAULT_MODEL
 from dspark.runtime.settings.file import mcp_server_tables
 from dspark.runtime.settings.layers import default_model, load_settings
 from dspark.runtime.settings.table import CHAT_SETTINGS, REPLY_SETTINGS, SAMPLING
@@ -28,48 +29,38 @@ if TYPE_CHECKING:
     from dspark.cli.mcp_tools.toolbox import Toolbox
 
 
-@click.command(cls=options.Command)
-@options.model_argument()
-@click.argument("words", metavar="[TEXT]...", nargs=-1, help="The same as -p TEXT.")
-@click.option("--prompt", "-p", metavar="TEXT", help="Answer this one message, with any piped input, then exit.")
-@click.option(
-    "--file",
-    "-f",
-    "files",
-    type=options.PATH_AS_TEXT,
-    multiple=True,
-    help="Add a document, a folder or a wildcard's files. Repeatable.",
-)
-@click.option("--json/--no-json", default=None, help="Answer with a JSON object.")
-@click.option(
-    "--mcp",
-    type=options.PATH_AS_TEXT,
-    metavar="FILE",
-    multiple=True,
-    help="Use the MCP servers of this JSON file too. Repeatable.",
-)
-@click.option("--allow-tool", metavar="NAME", multiple=True, help="Run this tool without asking. Repeatable.")
-@click.option("--no-tools", is_flag=True, help="Start no MCP server.")
-@click.option("--continue", "-c", "resume", is_flag=True, help="Go on with the last chat.")
-@click.option("--load", metavar="NAME", help="Go on with a saved chat.")
-@click.option("--save", metavar="NAME", help="Save the chat under this name as it goes.")
 @options.with_settings(
     *CHAT_SETTINGS, *REPLY_SETTINGS, *SAMPLING, think="Let the model reason first, on standard error."
 )
 def chat(
+    context: typer.Context,
     settings_for: options.SettingsFor,
     given: dict[str, Any],
-    model: str,
-    words: Sequence[str],
-    prompt: str | None,
-    files: Sequence[str],
-    json: bool | None,
-    mcp: Sequence[str],
-    allow_tool: Sequence[str],
-    no_tools: bool,
-    resume: bool,
-    load: str | None,
-    save: str | None,
+    model: options.ModelArgument = DEFAULT_MODEL,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[TEXT]...", help="The same as -p TEXT.")] = None,
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            "--prompt", "-p", metavar="TEXT", help="Answer this one message, with any piped input, then exit."
+        ),
+    ] = None,
+    files: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--file", "-f", metavar="PATH", help="Add a document, a folder or a wildcard's files. Repeatable."
+        ),
+    ] = None,
+    json: Annotated[bool, typer.Option(help="Answer with a JSON object.")] = False,
+    mcp: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Use the MCP servers of this JSON file too. Repeatable.")
+    ] = None,
+    allow_tool: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Run this tool without asking. Repeatable.")
+    ] = None,
+    no_tools: Annotated[bool, typer.Option("--no-tools", help="Start no MCP server.")] = False,
+    resume: Annotated[bool, typer.Option("--continue", "-c", help="Go on with the last chat.")] = False,
+    load: Annotated[str | None, typer.Option(metavar="NAME", help="Go on with a saved chat.")] = None,
+    save: Annotated[str | None, typer.Option(metavar="NAME", help="Save the chat under this name as it goes.")] = None,
 ) -> None:
     """Chat in the terminal. Ctrl-C stops a reply, /help lists the commands, and Ctrl-D leaves.
 
@@ -79,16 +70,16 @@ def chat(
       dspark chat --file report.pdf -p "Summarize this."
       dspark chat --file letter.docx --schema sender.json -p "Who wrote this?"
     """
-    typed = {name: value for name, value in click.get_current_context().params.items() if options.is_typed(name)}
+    typed = {name: value for name, value in context.params.items() if options.is_typed(context, name)}
     matches: list[str] = []
     if files:
         from dspark.cli.chat.attaching import read_attachments, split_words
 
-        positional = [model, *words] if typed.pop("model", None) is not None else []
+        positional = [model, *(words or ())] if typed.pop("model", None) is not None else []
         others, matches = split_words(positional, files, has_prompt=prompt is not None)
         model, *words = others or [default_model()]
         typed |= {"model": model} if others else {}
-    prompt = _one_prompt(prompt, words)
+    prompt = _one_prompt(prompt, words or [])
     loaded_name, conversation = _load(resume, load) if resume or load is not None else (None, Conversation())
     chat_options = ChatOptions.from_flags(settings_for, model, typed, conversation)
     # A resumed chat may have another model than the default, and so other settings.
@@ -109,7 +100,7 @@ def chat(
     session = Session(chat_options, conversation, no_history or not is_saved, is_one_shot=question is not None)
     session.uses_stored_prompts |= bool(loaded_name) and not no_history
     session.opening = join_message([*conversation.files, *attachments], question or "")
-    session.toolbox = _toolbox(list(mcp), list(allow_tool), no_tools, session.is_one_shot)
+    session.toolbox = _toolbox(mcp or [], allow_tool or [], no_tools, session.is_one_shot)
     if is_saved:
         from dspark.cli.chat.autosave import Autosave
 
@@ -139,7 +130,7 @@ def chat(
             session.ask(question)
 
 
-def _one_prompt(prompt: str | None, words: Sequence[str]) -> str | None:
+def _one_prompt(prompt: str | None, words: list[str]) -> str | None:
     if words and prompt is not None:
         raise DsparkError(
             f"There are two messages: one after -p, and '{' '.join(words)}'.",

@@ -1,8 +1,9 @@
 """config."""
 
 import json
+from typing import Annotated
 
-import click
+import typer
 
 from dspark.cli.options import model_names, pinned_names
 from dspark.cli.tables import table
@@ -14,15 +15,14 @@ from dspark.runtime.settings.layers import chosen_settings, default_model
 from dspark.runtime.settings.table import SETTINGS, flag_name
 
 
-@click.command()
-@click.argument(
-    "name",
-    metavar="[MODEL]",
-    required=False,
-    help="Whose settings to show. Default: the default model's.",
-    shell_complete=model_names,
-)
-def config(name: str | None) -> None:
+def config(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="Whose settings to show. Default: the default model's.", autocompletion=model_names
+        ),
+    ] = None,
+) -> None:
     """Show where the settings file is, and each setting's value and origin."""
     path = config_path()
     print(printable(f"Settings file: {path}{'' if path.exists() else ' (not there yet)'}\n"), flush=True)

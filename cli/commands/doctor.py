@@ -2,8 +2,9 @@
 
 import platform
 from collections.abc import Iterator
+from typing import Annotated
 
-import click
+import typer
 
 from dspark.cli.tables import table
 from dspark.runtime import paths
@@ -26,10 +27,10 @@ from dspark.runtime.settings.run import run_settings
 Rows = Iterator[list[str]]
 
 
-@click.command()
-@click.option("--all", "show_all", is_flag=True, help="Also list the backends that have no GPU here.")
-@click.option("--forget", is_flag=True, help="Make --backend auto try each GPU again.")
-def doctor(show_all: bool, forget: bool) -> None:
+def doctor(
+    show_all: Annotated[bool, typer.Option("--all", help="Also list the backends that have no GPU here.")] = False,
+    forget: Annotated[bool, typer.Option("--forget", help="Make --backend auto try each GPU again.")] = False,
+) -> None:
     """Say whether chat will work, then show devices, memory and toolchains. Builds nothing."""
     if forget:
         forget_all()

@@ -5,8 +5,9 @@ import math
 import textwrap
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.cli.tables import figure, table
@@ -25,35 +26,29 @@ JSON_VERSION = 1
 MAX_TOKENS, MAX_TOKENS_THINKING = 256, 4096
 
 
-@click.command(cls=options.Command)
-@options.model_argument("A pinned name, a repository, a folder or a GGUF file.", required=True)
-@options.model_option("--against", help="A reference: adds identical answers, KL and top-1 agreement.")
-@click.option("--tasks", type=options.PATH, metavar="FILE", help="Your own tasks, as JSON Lines.")
-@click.option("--text", type=options.PATH, metavar="FILE", help="Measure only KL and top-1 agreement, on this text.")
-@click.option(
-    "--kl-tokens", type=click.IntRange(2, 2**24), metavar="N", default=4096, help="The most tokens to compare."
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every reply.")
-@click.option("--think", is_flag=True, help="Let the models reason first.")
-@click.option(
-    "--max-tokens",
-    type=click.IntRange(1, 2**30),
-    metavar="N",
-    help="A longer reply is a runaway. Default: 256; 4096 with --think.",
-)
-@click.option("--temperature", type=click.FloatRange(0), metavar="T", default=0.0, help="Above 0, with a fixed seed.")
 @options.with_settings()
 def evaluate(
     settings_for: options.SettingsFor,
-    model: str,
-    against: str | None,
-    tasks: Path | None,
-    text: Path | None,
-    kl_tokens: int,
-    as_json: bool,
-    think: bool,
-    max_tokens: int | None,
-    temperature: float,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A pinned name, a repository, a folder or a GGUF file.")
+    ],
+    against: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A reference: adds identical answers, KL and top-1 agreement.")
+    ] = None,
+    tasks: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own tasks, as JSON Lines.")] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Measure only KL and top-1 agreement, on this text.")
+    ] = None,
+    kl_tokens: Annotated[int, typer.Option(metavar="N", min=2, max=2**24, help="The most tokens to compare.")] = 4096,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with every reply.")] = False,
+    think: Annotated[bool, typer.Option("--think", help="Let the models reason first.")] = False,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=2**30, help="A longer reply is a runaway. Default: 256; 4096 with --think."
+        ),
+    ] = None,
+    temperature: Annotated[float, typer.Option(metavar="T", min=0, help="Above 0, with a fixed seed.")] = 0.0,
 ) -> None:
     """Score a model on short tasks with checkable answers, or compare it with another.
 

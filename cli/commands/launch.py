@@ -6,8 +6,9 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.runtime.agents.running import run_agent
@@ -35,19 +36,16 @@ AGENT_CONTEXT = 65536
 """What --ctx auto aims for. In half of it, Claude Code summarizes the conversation after reading one small file."""
 
 
-@click.command(cls=options.PassingCommand)
-@click.argument(
-    "agent",
-    metavar="AGENT",
-    required=False,
-    help=f"One of: {', '.join(AGENTS)}.",
-    shell_complete=lambda context, parameter, start: [name for name in AGENTS if name.startswith(start)],
-)
-@options.model_argument()
-@click.option("--print", "only_print", is_flag=True, help="Show the agent's settings, and run nothing.")
 @options.with_settings()
 def launch(
-    settings_for: options.SettingsFor, agent: str | None, model: str, extra: tuple[str, ...], only_print: bool
+    context: typer.Context,
+    settings_for: options.SettingsFor,
+    agent: Annotated[
+        str | None,
+        typer.Argument(metavar="AGENT", help=f"One of: {', '.join(AGENTS)}.", autocompletion=lambda: list(AGENTS)),
+    ] = None,
+    model: options.ModelArgument = DEFAULT_MODEL,
+    only_print: Annotated[bool, typer.Option("--print", help="Show the agent's settings, and run nothing.")] = False,
 ) -> None:
     """Run a coding agent on a local model. Arguments after -- go to the agent.
 
@@ -57,11 +55,11 @@ def launch(
       dspark launch claude -- -p "Explain this project."
     """
     name = _program_name(agent)
-    chosen = AGENTS[name]
+    chosen, arguments = AGENTS[name], context.meta[options.ENGINE_ARGUMENTS]
     # With a second slot, a request for a title does not push the agent's long prompt out of the cache.
     settings = replace(settings_for(model), parallel=2, keeps_prompts=True, defaults=request_defaults(model))
     if only_print:
-        _print(name, chosen.setup(_lasting_endpoint(settings), Path.cwd()), extra)
+        _print(name, chosen.setup(_lasting_endpoint(settings), Path.cwd()), arguments)
         return
     if not (program := shutil.which(name)):
         raise DsparkError(
@@ -75,10 +73,10 @@ def launch(
         endpoint = Endpoint(server.client.url, server.api_key or NO_KEY, running.alias, running.context)
         REPORTER.note(f"{chosen.title} uses {running.name} at {server.url}, with {running.context} tokens of context.")
         _check_model(chosen, endpoint, server.client)
-        code = run_agent(program, chosen.setup(endpoint, Path(folder)), extra, server.client.host)
+        code = run_agent(program, chosen.setup(endpoint, Path(folder)), arguments, server.client.host)
         if isinstance(server, ServerProcess) and server.process.poll() is not None:
             raise server.failure()  # the agent could only say that its connection broke
-    raise SystemExit(code)
+    raise typer.Exit(code)
 
 
 def _program_name(agent: str | None) -> str:

@@ -1,42 +1,37 @@
 """quantize."""
 
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from dspark.cli import options
+from dspark.cli.options import BaseOption
 from dspark.runtime.console import REPORTER
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import quantize_to, stored_quantized
 
 
-@click.command(cls=options.FilesCommand)
-@options.model_argument("A pinned name, a Hub repository, a folder or a 16-bit GGUF file.", required=True)
-@click.option(
-    "--type",
-    "file_type",
-    metavar="TYPE",
-    required=True,
-    help="w4 for dspark's kernels, or a llama.cpp type such as q4_k_m.",
-)
-@click.option("--imatrix", type=options.PATH, metavar="FILE", help="An importance matrix from llama-imatrix, as GGUF.")
-@click.option(
-    "--calibrate",
-    type=options.PATH,
-    metavar="TEXT-FILE",
-    help="Measure importance on this text. Default for w4: a built-in text.",
-)
-@click.option("--output", "-o", type=options.PATH, metavar="FILE", help="Write this file, not to dspark's store.")
-@options.model_option("--target", help="The target of a draft.")
-@options.setting_option("base")
 def quantize(
-    model: str,
-    file_type: str,
-    imatrix: Path | None,
-    calibrate: Path | None,
-    output: Path | None,
-    target: str | None,
-    base: str | None,
+    model: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A pinned name, a Hub repository, a folder or a 16-bit GGUF file."),
+    ],
+    file_type: Annotated[
+        str,
+        typer.Option("--type", metavar="TYPE", help="w4 for dspark's kernels, or a llama.cpp type such as q4_k_m."),
+    ],
+    imatrix: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="An importance matrix from llama-imatrix, as GGUF.")
+    ] = None,
+    calibrate: Annotated[
+        Path | None,
+        typer.Option(metavar="TEXT-FILE", help="Measure importance on this text. Default for w4: a built-in text."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write this file, not to dspark's store.")
+    ] = None,
+    target: Annotated[str | None, typer.Option(metavar="MODEL", help="The target of a draft.")] = None,
+    base: BaseOption = None,
 ) -> None:
     """Quantize a target or a draft to w4, or to one of llama.cpp's types. Prints the file's path."""
     from dspark.convert.conversion import check_output

@@ -8,9 +8,9 @@ import sys
 import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-import click
+import typer
 
 from dspark.cli import options
 from dspark.cli.tables import table
@@ -34,35 +34,39 @@ FIRST_REQUESTS: dict[Embedding | None, tuple[str, dict[str, object]]] = {
 }
 
 
-@click.command(cls=options.PassingCommand)
-@options.models_argument(f"As for chat; the default is {DEFAULT_MODEL}. With several, a request's model field chooses.")
-@click.option(
-    "--ui/--no-ui",
-    default=None,
-    help="Serve a chat app, and open it in the browser. It is built once, with your Node.js.",
-)
-@click.option("--detach", is_flag=True, help="Run in the background, until dspark stop.")
-@click.option("--print-command", is_flag=True, help="Print the llama-server command instead of running it.")
 @options.with_settings(*SERVE_SETTINGS)
 def serve(
     settings_for: options.SettingsFor,
     given: dict[str, Any],
-    models: Sequence[str],
-    extra: tuple[str, ...],
-    ui: bool | None,
-    detach: bool,
-    print_command: bool,
+    context: typer.Context,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help=f"As for chat; the default is {DEFAULT_MODEL}. With several, a request's model field chooses.",
+            autocompletion=options.model_names,
+        ),
+    ] = None,
+    ui: Annotated[
+        bool | None,
+        typer.Option(help="Serve a chat app, and open it in the browser. It is built once, with your Node.js."),
+    ] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Run in the background, until dspark stop.")] = False,
+    print_command: Annotated[
+        bool, typer.Option("--print-command", help="Print the llama-server command instead of running it.")
+    ] = False,
 ) -> None:
     """Serve models over the OpenAI, Anthropic and Ollama APIs. Arguments after -- go to llama-server."""
     if detach and print_command:
         raise DsparkError("--print-command starts nothing, so there is nothing to --detach.", "Give one of them.")
+    models = list(dict.fromkeys(models or [DEFAULT_MODEL]))
     serving = settings_or_defaults(models[0], SERVE_SETTINGS, **given)
     key_file = serving["api_key_file"]
     launches, address = prepare_serving(
-        [settings_for(model) for model in dict.fromkeys(models)],
+        [settings_for(model) for model in models],
         REPORTER,
         **serving,
-        extra=extra,
+        extra=context.meta[options.ENGINE_ARGUMENTS],
         needs_port=not print_command,
         ui=ui,
     )

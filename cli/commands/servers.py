@@ -1,10 +1,11 @@
 """ps and stop."""
 
 import os
+from typing import Annotated
 
-import click
+import typer
 
-from dspark.cli.json_output import json_option, print_json
+from dspark.cli.json_output import JsonOption, print_json
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
@@ -14,9 +15,7 @@ from dspark.runtime.server.registry import Registration, running_servers
 NONE_RUNNING = "No server is running."
 
 
-@click.command()
-@json_option
-def ps(as_json: bool) -> None:
+def ps(as_json: JsonOption = False) -> None:
     """List the models that dspark serve has running."""
     running = [
         {
@@ -40,19 +39,20 @@ def ps(as_json: bool) -> None:
         REPORTER.note(f"{NONE_RUNNING} To start one in the background: dspark serve --detach")
 
 
-def _served_names(context: click.Context, parameter: click.Parameter, incomplete: str) -> list[str]:
+def _served_names(incomplete: str) -> list[str]:
     return [model.name for each in running_servers() for model in each.models if model.name.startswith(incomplete)]
 
 
-@click.command()
-@click.argument(
-    "name",
-    metavar="[MODEL]",
-    required=False,
-    help="A model or a port that dspark ps shows. Default: all.",
-    shell_complete=_served_names,
-)
-def stop(name: str | None) -> None:
+def stop(
+    name: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL",
+            help="A model or a port that dspark ps shows. Default: all.",
+            autocompletion=_served_names,
+        ),
+    ] = None,
+) -> None:
     """Stop the servers that run a model, or all of them."""
     servers = [each for each in running_servers() if name is None or _answers_to(each, name)]
     if not servers and name is not None:

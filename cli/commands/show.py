@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 
-import click
-
 from dspark.cli import options
 from dspark.cli.commands.description import Description, Draft, Memory, Weights, describe
-from dspark.cli.json_output import json_option, print_json
+from dspark.cli.json_output import JsonOption, print_json
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.files import human_size
+from dspark.runtime.models.resolve import DEFAULT_MODEL
 
 
-@click.command(cls=options.Command)
-@options.model_argument()
-@json_option
 @options.with_settings()
-def show(settings_for: options.SettingsFor, model: str, as_json: bool) -> None:
+def show(
+    settings_for: options.SettingsFor, model: options.ModelArgument = DEFAULT_MODEL, as_json: JsonOption = False
+) -> None:
     """Show a model's type, context, draft, template features and memory. Downloads no model."""
     found = describe(settings_for(model))
     if as_json:

@@ -5,11 +5,11 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
 
-import click
+import typer
 
-from dspark.cli import options
-from dspark.cli.json_output import json_option, print_json
+from dspark.cli.json_output import JsonOption, print_json
 from dspark.cli.tables import table
 from dspark.runtime.console import REPORTER, printable
 from dspark.runtime.errors import DsparkError
@@ -22,10 +22,12 @@ from dspark.runtime.models.inventory import CHECKPOINT, READY_FILE, UNFINISHED, 
 from dspark.runtime.models.other_stores.lookup import borrowed_files, closed_stores
 
 
-@click.command()
-@click.option("--available", is_flag=True, help="Show the pinned models instead, with their sizes and licences.")
-@json_option
-def list_models(available: bool, as_json: bool) -> None:
+def list_models(
+    available: Annotated[
+        bool, typer.Option("--available", help="Show the pinned models instead, with their sizes and licences.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
     """Show the stored models and downloaded checkpoints, and Ollama's and LM Studio's models, with their sizes."""
     lock = load_lockfile()
     models, downloads = inventory.stored_models(lock), inventory.downloads(lock)
@@ -99,23 +101,16 @@ def _list_available(lock: Lockfile, present: set[str], as_json: bool) -> None:
     REPORTER.note("\ndspark chat MODEL downloads one and runs it. MODEL can also be a Hub repository or a GGUF file.")
 
 
-@click.command()
-@click.argument(
-    "models",
-    metavar="MODEL...",
-    nargs=-1,
-    required=True,
-    help="A name or a path that dspark list shows, or a folder.",
-    shell_complete=options.model_names,
-)
-def remove(models: tuple[str, ...]) -> None:
+def remove(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="A name or a path that dspark list shows, or a folder.")
+    ],
+) -> None:
     """Free what dspark stored for a model: its GGUF files and its downloads. Your own files stay."""
     print(f"Freed {human_size(remove_models(models, load_lockfile(), REPORTER))}.")
 
 
-@click.command()
-@click.option("--yes", "-y", is_flag=True, help="Free all of it without asking.")
-def clean(yes: bool) -> None:
+def clean(yes: Annotated[bool, typer.Option("--yes", "-y", help="Free all of it without asking.")] = False) -> None:
     """Offer to free old builds, downloaded checkpoints and saved prompt state. Converted models keep running."""
     lock = load_lockfile()
     downloads = inventory.downloads(lock)
@@ -135,7 +130,7 @@ def clean(yes: bool) -> None:
     freed = 0
     for title, items in offers.items():
         REPORTER.note(f"{title}:\n{_table([_offer(item, converted) for item in items])}")
-        if yes or (can_ask and click.confirm(f"Free {human_size(_size(items))}?", err=True)):
+        if yes or (can_ask and typer.confirm(f"Free {human_size(_size(items))}?", err=True)):
             freed += sum(free_all([item], REPORTER) for item in items)
     if not (yes or can_ask):
         raise DsparkError("Nothing was freed, as there is no terminal to ask in.", "To free all of it, add --yes.")

@@ -57,5 +57,5 @@ def test_a_warm_start_imports_nothing_heavy(engine, small):
     serve = ("serve", small.awq, "--draft", small.dspark, "--print-command")
     dspark(*serve)
     imports = dspark(*serve, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
-    assert "click" in imports
+    assert "typer" in imports
     assert not {"numpy", "gguf", "huggingface_hub", "rich.progress"} & set(imports)

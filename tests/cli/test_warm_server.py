@@ -22,6 +22,7 @@ from dspark.runtime.settings.run import RunSettings
 
 QUESTION = ("-p", "Hi", "--max-tokens", 3, "--threads", 1)
 OFF_LINUX = set() if sys.platform == "linux" else {"psutil"}
+TYPER = {"typer", "annotated_doc", "shellingham"}
 ONLY_TRIED = {"org"}
 """The standard library looks for Jython."""
 
@@ -129,7 +130,7 @@ def test_a_warm_chat_imports_only_what_it_needs(detach, small):
     )
     imported = set(re.findall(r"\| +([\w.]+)$", result.stderr.partition("| site\n")[2], re.MULTILINE))
     packages = {name.partition(".")[0] for name in imported} - sys.stdlib_module_names
-    assert packages - ONLY_TRIED <= {"dspark", "click", "msgspec", "platformdirs", "typing_extensions"} | OFF_LINUX
+    assert packages - ONLY_TRIED <= {"dspark", "msgspec", "platformdirs", "typing_extensions"} | TYPER | OFF_LINUX
     assert "dspark.runtime.launch.sharing" in imported
     slow = {"asyncio", "concurrent.futures", "importlib.metadata", "logging", "sqlite3", "tarfile", "zipfile"}
     assert not imported & (

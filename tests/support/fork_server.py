@@ -23,14 +23,13 @@ def ask(address, arguments):
 def import_commands():
     import gc
 
-    import click
+    import typer
 
     import dspark.convert.conversion  # noqa: F401
-    from dspark.cli.main import app, main
+    from dspark.cli.app import make_app
+    from dspark.cli.main import main
 
-    context = click.Context(app)
-    for name in app.list_commands(context):
-        app.get_command(context, name)
+    typer.main.get_command(make_app(None))
     assert "huggingface_hub" not in sys.modules, "it reads its variables when it is imported"
     gc.freeze()  # or each fork's collector would copy every page
     return main

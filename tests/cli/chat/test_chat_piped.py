@@ -64,7 +64,7 @@ def test_piped_output_is_plain_and_loads_no_terminal_library(mock):
     assert result.stdout == text
     assert "Hmm.\n" in result.stderr
     imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
-    assert "click" in imported
+    assert "typer" in imported
     assert not imported & {"rich", "prompt_toolkit", "pygments", "markdown_it", "numpy", "huggingface_hub", "mcp"}
     assert not re.search(r"dspark\.cli\.(documents|mcp_tools|schemas|chat\.saved_chats)", result.stderr)
 
