@@ -81,7 +81,7 @@ RUN_SETTINGS = {
     ),
     "kv_type": Setting(
         str,
-        "The context's cache; auto takes q8_0 only if f16 would not fit in memory.",
+        "The context's cache; auto takes q8_0 where it is faster, or f16 would not fit in memory.",
         default=KvType.auto,
         choices=list(KvType),
     ),

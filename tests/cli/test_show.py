@@ -49,7 +49,7 @@ def test_a_pinned_model_is_described_without_being_downloaded(hub):
 
 
 def test_a_file_with_its_context_and_memory(small):
-    rows = shown(small.target, "--ctx", 4096, DSPARK_MEMORY="1GB")
+    rows = shown(small.target, "--ctx", 4096, "--kv-type", "f16", DSPARK_MEMORY="1GB")
     assert rows["Type"].startswith(f"w4, {human_size(small.target.stat().st_size)}")
     assert rows["Context"] == "4096 tokens, of at most 8192"
     assert "n-gram lookup" in rows["Draft"]
