@@ -82,8 +82,11 @@ def test_logits_are_the_same_bits_however_the_prompt_was_batched(serve, tmp_path
         assert (server.log_probabilities(prompt, tiny.VOCAB) == whole).all()
 
 
-@pytest.mark.parametrize(("file_type", "mixed"), [("q4_k_m", {"Q4_K", "Q6_K"}), ("iq4_xs", {"IQ4_XS", "Q5_K", "Q6_K"})])
-def test_files_that_mix_k_types_give_the_same_answer(serve, engine, small, tmp_path, monkeypatch, file_type, mixed):
+@pytest.mark.parametrize(
+    ("file_type", "mixed"),
+    [("q4_k_m", {"Q4_K", "Q6_K"}), ("iq4_xs", {"IQ4_XS", "Q5_K", "Q6_K"}), ("q4_0", {"Q4_0", "Q6_K"})],
+)
+def test_files_of_llama_quantize_give_the_same_answer(serve, engine, small, tmp_path, monkeypatch, file_type, mixed):
     """One server has a draft, small batches and several threads, and computes Q, K and V together. The other has not."""
     convert(small.awq, source := tmp_path / "source.gguf", "portable")
     options = ["--allow-requantize", "--tensor-type", "blk.0.attn_v=q5_k"][: 3 if "Q5_K" in mixed else 1]

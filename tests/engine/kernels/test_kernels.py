@@ -16,6 +16,7 @@ SOURCES = [
 ]
 # Where a block of each of llama.cpp's types has its F16 scales.
 SCALES_AT = {"q4_0": [0], "q5_0": [0], "q8_0": [0], "q4_k": [0, 2], "q5_k": [0, 2], "q6_k": [208], "iq4_xs": [0]}
+SCALES_AT |= {"iq4_nl": [0], "q4_1": [0, 2], "q5_1": [0, 2]}
 TYPES = ["w4", "w6", *SCALES_AT]
 
 

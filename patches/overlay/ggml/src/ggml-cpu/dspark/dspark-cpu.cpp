@@ -47,10 +47,8 @@ bool has_our_node(const node_cursor & nodes) {
 
 using namespace dspark;
 
-// Q4_0 is left to be repacked: no target that promises the same answer has it.
 bool ggml_cpu_dspark_forbids_repacking(const ggml_tensor * op) {
-    const auto type = product_type(op);
-    return type && type != weight_type::q4_0;
+    return product_type(op).has_value();
 }
 
 bool ggml_cpu_dspark_work_size(int n_threads, const ggml_tensor * op, size_t * size) {

@@ -24,7 +24,7 @@ const char * kernel_variant();
 // Matrix products
 //
 
-enum class weight_type { w4, w6, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_xs };
+enum class weight_type { w4, w6, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k, iq4_xs, iq4_nl, q4_1, q5_1 };
 
 constexpr int TILE_TOKENS = 8;   // tokens that share one read of the weights
 constexpr int PANEL_ROWS  = 16;  // rows that do not fill a panel are slow
@@ -49,14 +49,15 @@ constexpr bool has_product(weight_type type) {
 // Products whose types have the same form can share their rounded inputs.
 constexpr weight_type input_form(weight_type type) {
     switch (type) {
+        case weight_type::w4:
         case weight_type::w6:
             return weight_type::w4;
-        case weight_type::q4_k:
-        case weight_type::q5_k:
-        case weight_type::iq4_xs:
-            return weight_type::q6_k;
-        default:
+        case weight_type::q4_0:
+        case weight_type::q5_0:
+        case weight_type::q8_0:
             return type;
+        default:
+            return weight_type::q6_k;
     }
 }
 

@@ -219,6 +219,9 @@ std::optional<weight_type> product_type(const ggml_tensor * op) {
         case GGML_TYPE_Q5_K:      type = weight_type::q5_k; break;
         case GGML_TYPE_Q6_K:      type = weight_type::q6_k; break;
         case GGML_TYPE_IQ4_XS:    type = weight_type::iq4_xs; break;
+        case GGML_TYPE_IQ4_NL:    type = weight_type::iq4_nl; break;
+        case GGML_TYPE_Q4_1:      type = weight_type::q4_1; break;
+        case GGML_TYPE_Q5_1:      type = weight_type::q5_1; break;
         default:                  return {};
             // clang-format on
     }

@@ -23,13 +23,16 @@ template <typename Visit> void with_kernel(weight_type type, Visit visit) {
             // clang-format off
         case weight_type::w4:     return visit(w4_kernel{});
         case weight_type::w6:     return visit(w6_kernel{});
-        case weight_type::q4_0:   return visit(rows_in_lanes<symmetric<4>>{});
-        case weight_type::q5_0:   return visit(rows_in_lanes<symmetric<5>>{});
-        case weight_type::q8_0:   return visit(rows_in_lanes<symmetric<8>>{});
+        case weight_type::q4_0:   return visit(rows_in_lanes<single_run<4>>{});
+        case weight_type::q5_0:   return visit(rows_in_lanes<single_run<5>>{});
+        case weight_type::q8_0:   return visit(rows_in_lanes<single_run<8>>{});
         case weight_type::q4_k:   return visit(rows_in_lanes<k_with_offsets<4>>{});
         case weight_type::q5_k:   return visit(rows_in_lanes<k_with_offsets<5>>{});
         case weight_type::q6_k:   return visit(rows_in_lanes<q6_k>{});
         case weight_type::iq4_xs: return visit(rows_in_lanes<iq4_xs>{});
+        case weight_type::iq4_nl: return visit(rows_in_lanes<iq4_nl>{});
+        case weight_type::q4_1:   return visit(rows_in_lanes<single_run<4, true>>{});
+        case weight_type::q5_1:   return visit(rows_in_lanes<single_run<5, true>>{});
             // clang-format on
     }
 }

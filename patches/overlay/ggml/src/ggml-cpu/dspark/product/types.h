@@ -69,18 +69,20 @@ template <int CODE_BITS> struct grouped : usual_type {
     }
 };
 
-// Q4_0, Q5_0 and Q8_0: an F16 scale, for Q5_0 32 high bits, then the codes.
-template <int CODE_BITS> struct symmetric : usual_type {
-    static constexpr int  BITS = CODE_BITS, BLOCK_VALUES = RUN, BLOCK_BYTES = 2 + 4 * BITS;
+// Q4_0 to Q8_0: an F16 scale, for Q4_1 and Q5_1 an F16 minimum, for 5 bits the 32 high ones, then the codes.
+template <int CODE_BITS, bool HAS_MINIMUM = false> struct single_run : usual_type {
+    static constexpr int  BITS = CODE_BITS, BLOCK_VALUES = RUN, SCALE_BYTES = HAS_MINIMUM ? 4 : 2;
+    static constexpr int  BLOCK_BYTES = SCALE_BYTES + 4 * BITS;
     static constexpr int  CODE_BYTES = BITS == 8 ? 32 : 16, CODES_AT = BLOCK_BYTES - CODE_BYTES;
-    static constexpr int  ZERO       = BITS == 8 && SIGNED_BYTES ? 0 : 1 << (BITS - 1);
-    static constexpr bool HAS_OFFSET = false;
+    static constexpr int  ZERO       = HAS_MINIMUM || (BITS == 8 && SIGNED_BYTES) ? 0 : 1 << (BITS - 1);
+    static constexpr bool HAS_OFFSET = HAS_MINIMUM;
 
     template <typename Sink> static DSPARK_INLINE void unpack(const panel & rows, const ints * words, Sink & sink) {
         ints head[4];
         load_panel(rows, head);
         const auto fifth_bits = [&](int step) {
-            const ints four = bit_and(shift_right(head[step / 4], (16 + 4 * step) % 32), splat32(15));
+            const int  first = 8 * SCALE_BYTES + 4 * step;
+            const ints four  = bit_and(shift_right(head[first / 32], first % 32), splat32(15));
             return bit_and(mul32(four, splat32(0x02040810)), splat8(0x10));  // one to each byte
         };
         sink.run([&](int step) {
@@ -91,7 +93,7 @@ template <int CODE_BITS> struct symmetric : usual_type {
                 return BITS == 4 ? low : bit_or(low, as_codes(fifth_bits, step));
             }
         });
-        sink.scale(low_halves(head[0]), splat(0.0f));
+        sink.scale(low_halves(head[0]), HAS_MINIMUM ? sub(splat(0.0f), high_halves(head[0])) : splat(0.0f));
     }
 };
 
@@ -159,12 +161,33 @@ struct q6_k : usual_type {
     }
 };
 
-// IQ4_XS: an F16 unit, the high 2 bits of 8 scales, their low 4 bits, then indices into a table of levels.
-struct iq4_xs : usual_type {
-    static constexpr int  BITS = 8, CODES_AT = 8, CODE_BYTES = 128, BLOCK_BYTES = CODES_AT + CODE_BYTES;
-    static constexpr bool HAS_OFFSET = !SIGNED_BYTES;  // and not ZERO, so that its inputs are those of the K types
+// The IQ4 types, whose codes are indices into a table of levels.
+struct iq4 : usual_type {
+    static constexpr int  BITS       = 8;
+    static constexpr bool HAS_OFFSET = !SIGNED_BYTES;  // and not ZERO, so that their inputs are those of the K types
 
     static constexpr int8_t LEVELS[16] = { -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113 };
+
+    template <typename Sink> static DSPARK_INLINE void unpack_run(const ints * words, floats scale, Sink & sink) {
+        sink.run([&](int step) { return look_up(LEVELS, nibble_step(words, step)); });
+        sink.scale(scale, mul(scale, splat(128.0f)));
+    }
+};
+
+// An F16 scale, then the codes.
+struct iq4_nl : iq4 {
+    static constexpr int BLOCK_VALUES = RUN, CODES_AT = 2, CODE_BYTES = 16, BLOCK_BYTES = CODES_AT + CODE_BYTES;
+
+    template <typename Sink> static DSPARK_INLINE void unpack(const panel & rows, const ints * words, Sink & sink) {
+        ints head[4];
+        load_panel(rows, head);
+        unpack_run(words, low_halves(head[0]), sink);
+    }
+};
+
+// An F16 unit, the high 2 bits of 8 scales, their low 4 bits, then the codes.
+struct iq4_xs : iq4 {
+    static constexpr int CODES_AT = 8, CODE_BYTES = 128, BLOCK_BYTES = CODES_AT + CODE_BYTES;
 
     template <typename Sink> static DSPARK_INLINE void unpack(const panel & rows, const ints * words, Sink & sink) {
         ints head[4];
@@ -173,11 +196,8 @@ struct iq4_xs : usual_type {
 
         ints low = head[1], high = shift_right(head[0], 12);
         for (int run = 0; run < opaque(8); ++run, words += 4) {
-            sink.run([&](int step) { return look_up(LEVELS, nibble_step(words, step)); });
-
-            const ints   biased = bit_or(bit_and(low, splat32(0x0f)), bit_and(high, splat32(0x30)));
-            const floats scale  = mul(unit, sub(to_floats(biased), splat(32.0f)));
-            sink.scale(scale, mul(scale, splat(128.0f)));
+            const ints biased = bit_or(bit_and(low, splat32(0x0f)), bit_and(high, splat32(0x30)));
+            unpack_run(words, mul(unit, sub(to_floats(biased), splat(32.0f))), sink);
             low  = shift_right(low, 4);
             high = shift_right(high, 2);
         }
