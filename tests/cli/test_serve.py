@@ -228,6 +228,9 @@ def test_engines_end_with_the_command_while_loading(engine, pair, tmp_path, stop
 SIGNAL_INSIDE_POPEN = """
 import signal, sys
 from dspark.cli.main import main
+from dspark.runtime.server.client import Client
+
+Client.is_ready = lambda self: False  # an engine that answers at once would never be polled
 
 def watch(frame, event, function):
     if event == "c_return" and function.__name__ == "acquire" and frame.f_globals["__name__"] == "subprocess":
