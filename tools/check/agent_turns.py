@@ -17,7 +17,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,7 +85,7 @@ class Recorder:
             wants_json = '"json_schema"' in json.dumps([body.get(key) for key in ("output_config", "text")])
             aside = Reply("This is quick.", '{"title": "A small shop"}' if wants_json else "A small shop")
             reply = self.replies[0] if is_turn else aside
-            steering = {"echo": True, "logit_bias": [[self.tokens(END)[0], 100]]}
+            steering = {"echo": True, "logit_bias": [[self.tokens(END)[0], 1000]]}
             status, kind, data = self.post(path, with_reply(path, body, reply) | steering)
             if status != 200:
                 print(f"{path} was refused: {data.decode()}", file=sys.stderr)
@@ -122,11 +122,12 @@ class Recorder:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self) -> None:
                 status, kind, data = answer(self.path, json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-                self.send_response(status)
-                self.send_header("Content-Type", kind)
-                self.send_header("Content-Length", str(len(data)))
-                self.end_headers()
-                self.wfile.write(data)
+                with suppress(ConnectionError):  # an agent drops a background request once the user types
+                    self.send_response(status)
+                    self.send_header("Content-Type", kind)
+                    self.send_header("Content-Length", str(len(data)))
+                    self.end_headers()
+                    self.wfile.write(data)
 
             def log_message(self, *_: Any) -> None:
                 pass

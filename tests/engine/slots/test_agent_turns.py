@@ -118,7 +118,8 @@ def test_a_reply_in_another_spelling_is_not_read_again_in_any_later_turn(agent, 
         assert agent.reused(turns) == n_cached
 
 
-def test_a_reply_in_other_tokens_is_not_read_again(agent, scripted):
+@pytest.mark.parametrize("last_token", ["", "!"], ids=["finished", "cut by a limit"])
+def test_a_reply_in_other_tokens_is_not_read_again(agent, scripted, last_token):
     def tokens(text):
         return agent.post("/tokenize", {"content": text})["tokens"]
 
@@ -126,7 +127,7 @@ def test_a_reply_in_other_tokens_is_not_read_again(agent, scripted):
     written = prompt + tokens("Os") + tokens("lo")
     assert tokens("Oslo") == [scripted.ids["Oslo"]]
     agent.post("/completion", {"prompt": written})
-    assert agent.reused([ASK, said("Oslo", thinking=""), ASK]) == len(written)
+    assert agent.reused([ASK, said("Oslo" + last_token, thinking=""), ASK]) == len(written)
 
 
 @pytest.mark.parametrize(

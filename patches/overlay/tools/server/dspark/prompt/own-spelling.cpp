@@ -32,7 +32,19 @@ class turn_matcher {
             // A reply's last token is never computed, so the cache's last turn has no end.
             const auto our_end   = std::find_if(ours, prompt.end(), is_end);
             const auto their_end = std::find_if(theirs, cached.end(), is_end);
-            if (our_end == prompt.end() || !says_the_same({ theirs, their_end }, { ours, our_end })) {
+            if (our_end == prompt.end()) {
+                break;
+            }
+            llama_tokens written(theirs, their_end), rendered(ours, our_end);
+            if (!says_the_same(written, rendered)) {
+                // If a limit or a stop string ended it, the cache has a little less or more than was sent.
+                if (their_end == cached.end()) {
+                    cut_to_common_text(written, rendered);
+                    if (says_the_same(written, rendered)) {
+                        out.insert(out.end(), written.begin(), written.end());
+                        ours += rendered.size();
+                    }
+                }
                 break;
             }
             out.insert(out.end(), theirs, their_end);
@@ -53,13 +65,6 @@ class turn_matcher {
         if (written == rendered) {
             return true;
         }
-        // A file's checksum is tested only when it is loaded.
-        const auto is_unknown = [&](llama_token token) {
-            return token < 0 || token >= llama_vocab_n_tokens(vocab);
-        };
-        if (std::any_of(written.begin(), written.end(), is_unknown)) {
-            return false;
-        }
         // The text of a message must not become a control token in this way either.
         const llama_tokens had = controls_in(written), allowed = controls_in(rendered);
         if (!std::includes(allowed.begin(), allowed.end(), had.begin(), had.end())) {
@@ -67,6 +72,25 @@ class turn_matcher {
         }
         const std::string theirs = text_of(written), ours = text_of(rendered);
         return theirs == ours || replies.are_same(theirs, ours);
+    }
+
+    // To the last place up to which they have the same text, and where a token ends in both.
+    void cut_to_common_text(llama_tokens & one, llama_tokens & other) const {
+        std::string first, second;  // since that place
+        size_t      n_one = 0, n_other = 0;
+        for (size_t i = 0, j = 0; string_starts_with(first, second) || string_starts_with(second, first);) {
+            if (first == second) {
+                n_one = i, n_other = j;
+                first = second = "";
+            }
+            const bool is_first_behind = first.size() <= second.size();
+            if (is_first_behind ? i == one.size() : j == other.size()) {
+                break;
+            }
+            is_first_behind ? first += text_of({ one[i++] }) : second += text_of({ other[j++] });
+        }
+        one.resize(n_one);
+        other.resize(n_other);
     }
 
     llama_tokens controls_in(const llama_tokens & tokens) const {
@@ -142,8 +166,14 @@ void own_spelling::apply(server_task &        task,
     }
     std::vector<llama_tokens> candidates = visible_to(task);
     if (store && store->is_on()) {
+        const auto is_token = [n_vocab = llama_vocab_n_tokens(vocab)](llama_token token) {
+            return token >= 0 && token < n_vocab;
+        };
         for (prompt_store::entry & file : store->entries({})) {
-            candidates.push_back(std::move(file.tokens));
+            // A file's checksum is tested only when it is loaded.
+            if (std::all_of(file.tokens.begin(), file.tokens.end(), is_token)) {
+                candidates.push_back(std::move(file.tokens));
+            }
         }
     }
     const llama_tokens prompt = task.tokens.get_text_tokens();
