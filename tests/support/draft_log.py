@@ -8,6 +8,14 @@ from harness import wait_for
 PROMPT = [0, *range(40, 290, 2)]
 NO_DRAFT = {"speculative.n_max": 0}
 DRAFTED = re.compile(r"dspark draft: seq \d+, position (\d+), token (\d+), confidence (\S+), margin (\S+)")
+ROUND = re.compile(r"dspark round: seq \d+, position \d+, passes \d+, sources '(\w*)', verified (\d+)")
+CHEAP_STEPS = "dspark-costs 1\n1 0 0 900 0.001\n1 0 7 900 0.0011\n1 0 47 900 0.0016\n1 0 -1 900 0.0001\n"
+"""Stored costs that make drafting look worthwhile from the start."""
+
+
+def proposals(server):
+    """A letter for the source of each token, in every round so far. Unlike what is verified, no clock decides them."""
+    return [letters for letters, _ in ROUND.findall(server.log)]
 
 
 def drafted_rounds(server, reply):

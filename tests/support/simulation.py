@@ -8,20 +8,21 @@ import numpy as np
 from harness import ROOT, compile_library
 from numpy.lib.stride_tricks import sliding_window_view
 
-LONGEST, AUTO = 7, -1
+LONGEST, LONGEST_COPY, AUTO = 7, 47, -1
 NO_MODEL, WHOLE_DRAFT, ONE_TOKEN = range(3)
-ROUND = np.dtype([(name, float) for name in ("start", "length", "passes", "is_lookup", "made", "seconds")])
+ROUND = np.dtype([(name, float) for name in ("start", "length", "passes", "free", "made", "seconds")])
 
 
 def load_library(folder):
     common = ROOT / "patches/overlay/common"
-    parts = [*sorted(common.glob("dspark/schedule/*.cpp")), common / "dspark/draft/lookup.cpp"]
-    includes = [f"-include{part}" for part in parts]  # one compiler run is much quicker than five
-    sources = [ROOT / "tests/native/scheduler.cpp"]
-    library = ctypes.CDLL(compile_library(folder / "scheduler.so", sources, [f"-I{common}", "-O2", *includes]))
+    sources = ["joiner", "text/copying", "text/layout", "text/lookup", "text/memory", "text/spelling"]
+    parts = [*sorted(common.glob("dspark/schedule/*.cpp")), *(common / f"dspark/draft/{name}.cpp" for name in sources)]
+    includes = [f"-include{part}" for part in parts]  # one compiler run is much quicker than many
+    main = ROOT / "tests/native/scheduler.cpp"
+    library = ctypes.CDLL(compile_library(folder / "scheduler.so", [main], [f"-I{common}", "-O2", *includes]))
     library.create.restype = ctypes.c_void_p
     library.step_cost.restype = ctypes.c_double
-    library.write_costs.restype = ctypes.c_char_p
+    library.write_costs.restype = library.space_before.restype = ctypes.c_char_p
     return library
 
 
@@ -34,10 +35,10 @@ class Machine:
     free_tokens: int = 1
 
     def seconds(self, requests=1):
-        """The steps of 1 to 8 tokens a request, then a pass."""
+        """The steps of 1 to 48 tokens a request, then a pass."""
         per_token = (self.step_of_8 - 1) / (8 - self.free_tokens)
-        steps = 1 + per_token * np.maximum(0, requests * np.arange(1, 9) - self.free_tokens)
-        return np.append(steps, self.draft_pass * steps[-1] / self.step_of_8)
+        steps = 1 + per_token * np.maximum(0, requests * np.arange(1, LONGEST_COPY + 2) - self.free_tokens)
+        return np.append(steps, self.draft_pass * steps[LONGEST] / self.step_of_8)
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ def recordings(pair):
 
 class Scenario(ctypes.Structure):
     _fields_ = (
-        *((f"number{i}", ctypes.c_int) for i in range(7)),
+        *((f"number{i}", ctypes.c_int) for i in range(8)),
         *((f"array{i}", ctypes.c_void_p) for i in range(6)),
         ("catch_up", ctypes.c_double),
     )
@@ -115,14 +116,14 @@ class Simulation:
         """Returns the rounds."""
         return self.prepare(seconds, *texts, **options)(length)
 
-    def prepare(self, seconds, *texts, prompt=None, depth=0, noise=0.08, delays=(), catch_up=0.0):
+    def prepare(self, seconds, *texts, prompt=None, memory=False, depth=0, noise=0.08, delays=(), catch_up=0.0):
         """Returns a function that runs the replies at a length. `seconds` is a machine's, or one row of them for each token.
 
-        With `prompt`, that many tokens are given, and lookup is on. The clock's readings are off by `noise`, and in the
+        With `prompt`, that many tokens are given, and lookup is on. With `memory`, earlier such replies are a source. The clock's readings are off by `noise`, and in the
         first rounds by the factors in `delays`, but the rounds hold the true times.
         """
         size = len(texts[0].tokens)
-        padded = size + 2 * LONGEST
+        padded = size + LONGEST + LONGEST_COPY + 1
         tokens = np.array([np.resize(text.tokens, padded) for text in texts])
 
         def by_draft(name):
@@ -137,13 +138,13 @@ class Simulation:
                 (np.where(by_draft("is_right"), [ahead(row) for row in tokens], by_draft("mistakes")), np.int32),
                 (by_draft("confidences"), np.float32),
                 (by_draft("margins"), np.float32),
-                (np.broadcast_to(seconds, (size, LONGEST + 2)), float),
+                (np.broadcast_to(seconds, (size, LONGEST_COPY + 2)), float),
                 (jitter, float),
             )
         ]
 
         def play(length):
-            numbers = (len(texts), prompt or 0, size, padded, depth, bool(prompt), length)
+            numbers = (len(texts), prompt or 0, size, padded, depth, bool(prompt), memory, length)
             scenario = Scenario(*numbers, *(array.ctypes.data for array in arrays), catch_up)
             rounds = np.zeros(size, ROUND)
             return rounds[: self.library.reply(self.handle, ctypes.byref(scenario), rounds.ctypes)]

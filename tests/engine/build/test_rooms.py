@@ -22,6 +22,7 @@ ROOMS = [
     {f"{SERVER}/prompt", f"{SERVER}/guards"},
     {COMMON},
     {f"{COMMON}/draft", f"{COMMON}/chat"},
+    {f"{COMMON}/draft/text"},
     {f"{COMMON}/sampling", f"{COMMON}/schedule", f"{COMMON}/schema"},
     {f"{COMMON}/pattern"},
     {f"{COMMON}/bounds", f"{COMMON}/options"},

@@ -138,12 +138,12 @@ def test_simulated_acceptance(serve, small):
 def test_costs_are_kept_between_runs(serve, small, home):
     def steps_timed(n_tokens):
         with serve(small.target, small.draft) as server:
-            server.complete(PROMPT, n_tokens, ignore_eos=True)
+            server.complete(PROMPT, n_tokens, temperature=1, ignore_eos=True)
             server.call("/slots")  # answered only after the request is released
         (file,) = (home / "costs").iterdir()
         return sum(map(int, re.findall(r"^1 0 \d+ (\d+)", file.read_text(), re.MULTILINE)))
 
-    # A round gives at most 8 tokens, so the short reply alone has fewer steps than the long one.
+    # Sampled text has no long copies, so the short reply alone has fewer steps than the long one.
     assert 24 < steps_timed(240) < steps_timed(24)
 
 

@@ -1,7 +1,7 @@
 """Drafting from the text so far, alone or beside a draft."""
 
 import pytest
-from draft_log import DRAFTED, NO_DRAFT
+from draft_log import CHEAP_STEPS, DRAFTED, NO_DRAFT, ROUND
 from harness import dspark
 
 CODE = "\n".join(f"def scale_{name}(value):\n    return value * {size}\n" for size, name in enumerate("abcdef", 2))
@@ -34,6 +34,17 @@ def test_a_long_match_stands_in_for_the_draft(request, serve, tmp_path, pair, te
     assert drafted["tokens"] == plain["tokens"]
     assert drafted["timings"]["draft_n_accepted"] > 150
     assert from_the_model < drafted["timings"]["draft_n"]
+
+
+@pytest.mark.parametrize(("flags", "longest"), [((), range(32, 48)), (("--spec-draft-n-max", 5), [5])])
+def test_a_long_copy_is_verified_in_long_steps(serve, small, tmp_path, flags, longest):
+    """The third reply is a copy of the second. The stored costs decide its first round."""
+    (costs := tmp_path / "costs.txt").write_text(CHEAP_STEPS)
+    settings = {"temperature": 2, "n_probs": 2, "grammar": "root ::= [a-z] root"}
+    with serve(small.target, None, "--verbose", "--draft-costs", costs, *flags, lookup=True) as server:
+        plain, _, drafted = (server.complete("Go", 60, **settings, **off) for off in (NO_DRAFT, {}, {}))
+        assert max(int(verified) for _, verified in ROUND.findall(server.log)) in longest
+    assert drafted["completion_probabilities"] == plain["completion_probabilities"]
 
 
 def test_lookup_runs_alone_for_models_without_a_draft(engine, small):

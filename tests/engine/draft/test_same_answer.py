@@ -18,6 +18,11 @@ SETTINGS = {
     "the vendor's sampling": {"temperature": 1, "seed": 7},
     "filters": {"temperature": 1.5, "top_k": 20, "min_p": 0.02, "top_p": 0.9, "seed": 8},
     "penalties": {"temperature": 0.6, "repeat_penalty": 1.15, "presence_penalty": 0.5, "logit_bias": {"30": -3}},
+    "greedy with penalties": {"repeat_penalty": 1.15, "presence_penalty": 0.5},
+    "schema": {
+        "temperature": 1,
+        "json_schema": {"properties": {"first point": {"type": "string"}}, "required": ["first point"]},
+    },
     "grammar": {"temperature": 1, "grammar": "root ::= [a-z ]{200}"},
     "log-probabilities": {"temperature": 1, "logprobs": True, "top_logprobs": 3},
     "probabilities after sampling": {"temperature": 1, "n_probs": 3, "post_sampling_probs": True},

@@ -27,6 +27,21 @@ def test_the_draft_has_the_targets_text_and_noise(by_itself, temperature):
         assert accepted_share(by_itself.complete(prompt, 60, temperature=temperature, ignore_eos=True)) > 0.97
 
 
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"grammar": "root ::= [a-m] [0-9] root"},
+        {"repeat_penalty": 1.5, "presence_penalty": 1, "frequency_penalty": 0.5, "ignore_eos": True},
+        {"dry_multiplier": 3, "dry_allowed_length": 1, "ignore_eos": True},
+        {"logit_bias": [[token, 30] for token in range(50, 60)] + [[55, False]]},
+    ],
+    ids=lambda rules: next(iter(rules)),
+)
+def test_the_draft_follows_the_requests_rules(by_itself, temperature, rules):
+    assert accepted_share(by_itself.complete(PROMPT, 100, temperature=temperature, **rules)) > 0.9
+
+
 def test_the_draft_catches_up_on_what_was_written_without_it(by_itself):
     written = by_itself.complete(PROMPT, 80, temperature=1, ignore_eos=True, id_slot=0, **NO_DRAFT)["tokens"]
     reply = by_itself.complete(PROMPT + written, 40, temperature=1, ignore_eos=True, id_slot=0)

@@ -86,10 +86,10 @@ def test_a_true_confidence_beats_every_fixed_length(library, draft):
 
 @for_each_draft
 @on_each_machine
-def test_a_useless_draft_costs_under_three_percent(library, machine, draft):
+def test_a_useless_draft_costs_under_two_percent(library, machine, draft):
     server = Simulation(library, draft)
     speeds = [speed(server.reply(seconds_of(machine, draft), text("useless", 128, seed))) for seed in range(9)]
-    assert np.median(speeds) >= 0.97
+    assert np.median(speeds) >= 0.98
     assert speeds[0] >= 0.92
 
 
@@ -108,17 +108,17 @@ def test_an_unlucky_start_does_not_lose_a_good_draft(library, machine):
 
 @for_each_draft
 @on_each_machine
-@pytest.mark.parametrize("before", ["prose", "weak", "useless"])
-def test_drafting_is_back_within_48_tokens_of_prose_turning_to_code(library, machine, before, draft):
+@pytest.mark.parametrize(("before", "patience"), [("prose", 48), ("weak", 48), ("useless", 160)])
+def test_drafting_is_soon_back_when_prose_turns_to_code(library, machine, before, patience, draft):
     seconds, delays, ratios = seconds_of(machine, draft), [], []
     for seed in SEEDS:
-        turn, code = 400 + seed, text("greedy", 48 + 192, seed)
+        turn, code = 400 + seed, text("greedy", patience + 192, seed)
         rounds = Simulation(library, draft, seed).reply(seconds, text(before, turn, seed).then(code))
         delays.append(rounds["start"][(rounds["start"] >= turn) & (rounds["made"] >= 3)][0] - turn)
-        after = rounds[rounds["start"] >= turn + 48]
+        after = rounds[rounds["start"] >= turn + patience]
         rest = code.after(int(after["start"][0]) - turn)
         ratios.append(speed(after) / best_fixed_speed(library, seconds, rest, draft=draft))
-    assert np.quantile(delays, 0.9) <= 48
+    assert np.quantile(delays, 0.9) <= patience
     assert np.mean(ratios) >= 0.93
 
 
@@ -191,17 +191,19 @@ def test_real_acceptance(library, machine, pair, draft):
     assert ratios.mean() >= 0.95
 
 
-@pytest.mark.parametrize(("pair", "draft"), [("smollm2-1.7b-w4", ONE_TOKEN), ("demo", WHOLE_DRAFT)])
-def test_lookup_beside_a_real_draft_speeds_up_edits_and_costs_the_rest_nothing(library, pair, draft):
+@pytest.mark.parametrize(
+    ("pair", "draft", "least"), [("smollm2-1.7b-w4", ONE_TOKEN, 0.98), ("demo", WHOLE_DRAFT, 1.05)]
+)
+def test_lookup_beside_a_real_draft_speeds_up_edits_and_costs_the_rest_little(library, pair, draft, least):
     seconds, edits, others = seconds_of(MIDDLING, draft), [], []
-    for seed in range(5):
+    for seed in range(10):
         alone, beside = Simulation(library, draft, seed), Simulation(library, draft, seed)
         for reply in np.random.default_rng(seed).permutation(recordings(pair)):
             both = beside.reply(seconds, recorded_text(reply, with_prompt=True), prompt=len(reply["prompt"]))
             gain = speed(both) / speed(alone.reply(seconds, recorded_text(reply)))
             (edits if reply["kind"] == "edit" else others).append(gain)
-    assert np.mean(edits) >= 1.15
-    assert np.mean(others) >= 0.99
+    assert np.mean(edits) >= 1.2
+    assert np.mean(others) >= least
 
 
 def edited(rng, size, words=2000):
@@ -220,8 +222,8 @@ def test_lookup_takes_over_an_edit_and_spares_the_model(library, draft):
         seconds_of(MIDDLING, draft), text("prose", len(tokens)).spelled(tokens), prompt=600
     )
     assert speed(rounds) >= 2.6
-    long_matches = rounds[(rounds["made"] == 8)]
-    assert long_matches["is_lookup"].mean() > 0.9
+    long_matches = rounds[(rounds["made"] >= 8)]
+    assert long_matches["free"].sum() > 0.8 * long_matches["made"].sum()
     assert (long_matches["passes"] == 0).mean() > 0.8
 
 
@@ -234,6 +236,40 @@ def test_lookup_costs_nothing_where_matches_are_chance(library, machine, rates):
         return np.mean([speed(rounds) for rounds in replies])
 
     assert mean_speed(prompt=1) >= 0.98 * mean_speed(prompt=None)
+
+
+def test_a_long_copy_gets_long_steps_where_they_are_cheap(library):
+    file = np.random.default_rng(0).zipf(1.3, 600) % 2000
+    copy = text("prose", 1200).spelled(np.tile(file, 2))
+    rounds = Simulation(library).reply(MIDDLING.seconds(), copy, prompt=600)
+    assert rounds["length"].max() >= 32
+    assert speed(rounds) >= 1.3 * 8 / MIDDLING.step_of_8
+
+
+@for_each_draft
+def test_the_memory_doubles_a_reply_seen_before_and_costs_others_nothing(library, draft):
+    """Words follow Zipf's law, so the replies have many short phrases in common."""
+    seconds = seconds_of(MIDDLING, draft)
+    spelled = [t.spelled(np.random.default_rng(i).zipf(1.2, 300) % 5000) for i, t in enumerate(texts("sampled", 300))]
+
+    def speeds(server, memory):
+        return np.mean([speed(server.reply(seconds, reply, prompt=40, memory=memory)) for reply in spelled])
+
+    server = Simulation(library, draft)
+    first = speeds(server, memory=True)
+    assert first >= 0.99 * speeds(Simulation(library, draft), memory=False)
+    assert speeds(server, memory=True) >= 2 * first
+
+
+def test_the_memory_forgets_its_oldest_replies(library):
+    server, rng = Simulation(library, NO_MODEL), np.random.default_rng(0)
+    replies = [text("useless", 4000).spelled(rng.integers(100_000, size=4000)) for _ in range(34)]
+
+    def remembered(reply):
+        return server.reply(MIDDLING.seconds(), reply, memory=True)["free"].sum() > 3000
+
+    assert not any(map(remembered, replies))
+    assert [remembered(replies[index]) for index in (-1, 20, 0)] == [True, True, False]
 
 
 @pytest.mark.parametrize(

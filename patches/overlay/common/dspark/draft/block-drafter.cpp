@@ -71,44 +71,49 @@ bool block_drafter::catch_up(const model_draft & draft) {
     return context.n_waiting(draft.seq) <= block_size + 1 || context.flush(draft.seq, draft.request->pos0);
 }
 
+// A row follows the token that was taken before it, which may be another source's.
+bool block_drafter::pick_tokens(model_draft & draft, int first_row) {
+    for (int row = 0; row < block_size && draft.joiner.has_room_at(row); ++row) {
+        const token_list proposed = draft.joiner.tokens_before(row);
+
+        const std::optional<token_guess> guess =
+            chain.next(row == 0 ? draft.request->id_last : proposed.back(), first_row + row, *draft.rules, proposed);
+        if (!guess) {
+            return false;
+        }
+        if (guess->token == NO_TOKEN || 1.0f / (1.0f + std::exp(-guess->evidence.confidence)) < min_confidence) {
+            draft.joiner.fill();
+            continue;
+        }
+        LOG_DBG("dspark draft: seq %d, position %d, token %d, confidence %.4f, margin %.4f\n", draft.seq,
+                draft.request->pos0 + row + 1, guess->token, guess->evidence.confidence, guess->evidence.margin);
+        draft.joiner.weigh(row, *guess);
+    }
+    draft.joiner.fill();
+    return true;
+}
+
 // The rows of a block see each other, so all of them run however few tokens are wanted, as they did in training.
-bool block_drafter::extend(std::vector<model_draft> & drafts, int n_tokens) {
+bool block_drafter::extend(std::vector<model_draft> & drafts) {
     const llama_token mask = llama_vocab_mask(llama_model_get_vocab(llama_get_model(ctx)));
 
     batch.clear();
-    for (const auto & [seq, request, proposal, sampler] : drafts) {
-        if (!context.flush(seq, request->pos0)) {
+    for (const model_draft & draft : drafts) {
+        if (!context.flush(draft.seq, draft.request->pos0)) {
             return false;
         }
-        chain.announce(seq, block_size, next_draw(sampler));
+        chain.announce(draft.seq, block_size, draft.rules->draw_after({}));
         for (int row = 0; row < block_size; ++row) {
-            batch.add(row == 0 ? request->id_last : mask, request->pos0 + row, seq, true);
+            batch.add(row == 0 ? draft.request->id_last : mask, draft.request->pos0 + row, draft.seq, true);
         }
     }
     if (llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
         return false;
     }
-
-    int first_row = 0;
-    for (auto & [seq, request, proposal, sampler] : drafts) {
-        draw_settings draw     = next_draw(sampler);
-        llama_token   previous = request->id_last;
-
-        for (int row = 0; row < n_tokens && (request->n_max < 0 || row < request->n_max); ++row, ++draw.position) {
-            const auto [token, evidence] = chain.next(previous, first_row + row, draw);
-            if (token == LLAMA_TOKEN_NULL) {
-                return false;
-            }
-            if (1.0f / (1.0f + std::exp(-evidence.confidence)) < min_confidence) {
-                break;
-            }
-            LOG_DBG("dspark draft: seq %d, position %d, token %d, confidence %.4f, margin %.4f\n", seq,
-                    request->pos0 + row + 1, token, evidence.confidence, evidence.margin);
-            proposal.tokens.push_back(token);
-            proposal.evidence.push_back(evidence);
-            previous = token;
+    for (size_t i = 0; i < drafts.size(); ++i) {
+        if (!pick_tokens(drafts[i], i * block_size)) {
+            return false;
         }
-        first_row += block_size;
     }
     return true;
 }

@@ -23,11 +23,13 @@ class block_drafter final : public draft_source {
 
     bool process(const common_batch & ran, const std::vector<bool> & generating) override;
     bool catch_up(const model_draft & draft) override;
-    bool extend(std::vector<model_draft> & drafts, int n_tokens) override;
+    bool extend(std::vector<model_draft> & drafts) override;
 
     bool end(llama_seq_id seq, llama_pos pos_end) override { return context.flush(seq, pos_end); }
 
   private:
+    bool pick_tokens(model_draft & draft, int first_row);
+
     int             block_size;
     float           min_confidence;
     llama_context * ctx;

@@ -137,39 +137,46 @@ void markov_chain::announce(llama_seq_id seq, int n_rows, draw_settings first) {
     }
 }
 
-markov_chain::pick markov_chain::next(llama_token previous, int row, const draw_settings & draw) {
-    const float * output = llama_get_embeddings_nextn_ith(draft, row);
-    if (!device) {
-        return pick_on_host(previous, row, output, draw);
-    }
+std::optional<token_guess> markov_chain::read_device_pick(const float * output) const {
     device_pick picked;
     memcpy(&picked, output, sizeof(picked));
-
-    token_evidence evidence;
-    evidence.margin = picked.margin;
-    if (!confidence_weights.empty()) {
-        evidence.confidence = confidence_bias + picked.confidence;
+    if (!(picked.token >= 0.0f)) {
+        return std::nullopt;
     }
-    return { picked.token >= 0.0f ? static_cast<llama_token>(picked.token) : LLAMA_TOKEN_NULL, evidence };
+    const float confidence = confidence_weights.empty() ? 0.0f : confidence_bias + picked.confidence;
+    return token_guess{
+        static_cast<llama_token>(picked.token), { confidence, picked.margin }
+    };
 }
 
-markov_chain::pick markov_chain::pick_on_host(llama_token           previous,
-                                              int                   row,
-                                              const float *         hidden,
-                                              const draw_settings & draw) {
+float markov_chain::confidence_of(const float * hidden) const {
+    if (confidence_weights.empty()) {
+        return 0.0f;
+    }
+    const size_t n_embd = confidence_weights.size() - state.size();
+    return confidence_bias + dot(confidence_weights.data(), hidden, n_embd) +
+           dot(confidence_weights.data() + n_embd, state.data(), state.size());
+}
+
+std::optional<token_guess> markov_chain::next(llama_token                 previous,
+                                              int                         row,
+                                              draft_rules &               rules,
+                                              const draft_rules::tokens & proposed) {
+    const float * output = llama_get_embeddings_nextn_ith(draft, row);
+    if (device) {
+        const std::optional<token_guess> picked = read_device_pick(output);
+        return !picked || rules.allows(proposed, picked->token) ? picked : token_guess();
+    }
     markov_in->widen(previous, state.data());
     gather_candidates(row);
     add_markov_terms();
-    const draw_guess guess = guess_among(candidates, draw);
-
-    token_evidence evidence;
-    evidence.margin = guess.margin;
-    if (!confidence_weights.empty()) {
-        const size_t n_embd = confidence_weights.size() - state.size();
-        evidence.confidence = confidence_bias + dot(confidence_weights.data(), hidden, n_embd) +
-                              dot(confidence_weights.data() + n_embd, state.data(), state.size());
+    if (candidates.empty()) {
+        return std::nullopt;
     }
-    return { guess.token, evidence };
+    const draw_guess guess = rules.guess(proposed, candidates);
+    return token_guess{
+        guess.token, { confidence_of(output), guess.margin }
+    };
 }
 
 }  // namespace dspark

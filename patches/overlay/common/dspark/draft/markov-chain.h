@@ -5,7 +5,7 @@
 #pragma once
 
 #include "../src/dspark/draft/heads.h"
-#include "dspark/sampling/sampler.h"
+#include "dspark/sampling/rules.h"
 #include "dspark/schedule/acceptance.h"
 
 #include <optional>
@@ -15,19 +15,18 @@ namespace dspark {
 
 class markov_chain {
   public:
-    struct pick {
-        llama_token    token;
-        token_evidence evidence;
-    };
-
     // 0 candidates means all.
     markov_chain(llama_context * draft, int n_candidates);
 
     // Call for each sequence before the draft runs.
     void announce(llama_seq_id seq, int n_rows, draw_settings first);
 
-    // Afterwards, for each row of the batch in turn.
-    pick next(llama_token previous, int row, const draw_settings & draw);
+    // Afterwards, for each row of the batch in turn. Nothing if the draft's output is not finite, and no token if the
+    // rules leave none. A GPU has picked already, so there they can only turn its token down.
+    std::optional<token_guess> next(llama_token                 previous,
+                                    int                         row,
+                                    draft_rules &               rules,
+                                    const draft_rules::tokens & proposed);
 
   private:
     // A tensor's rows in host memory.
@@ -43,9 +42,11 @@ class markov_chain {
         std::vector<char>   copy;
     };
 
-    pick pick_on_host(llama_token previous, int row, const float * hidden, const draw_settings & draw);
-    void gather_candidates(int row);
-    void add_markov_terms();
+    std::optional<token_guess> read_device_pick(const float * output) const;
+
+    float confidence_of(const float * hidden) const;
+    void  gather_candidates(int row);
+    void  add_markov_terms();
 
     llama_context * draft;
 

@@ -1,7 +1,7 @@
 #include "rounds.h"
 
+#include "../src/llama-ext.h"
 #include "log.h"
-#include "sampling.h"
 
 #include <algorithm>
 #include <filesystem>
@@ -16,12 +16,22 @@ namespace {
 constexpr llama_token SIMULATED_RIGHT = 0;
 constexpr llama_token SIMULATED_WRONG = 1;
 
+constexpr char ORIGIN_LETTERS[N_ORIGINS + 1] = "dlmf";  // draft, lookup, memory, forced
+
+constexpr int GPU_STEP = 16;  // tokens, up to which our GPU kernels give each the bits that it would get alone
+
 double seconds_since(int64_t start_us) {
     return std::max<int64_t>(ggml_time_us() - start_us, 1) * 1e-6;
 }
 
 pass_kind pass_of(const draft_source * model) {
     return !model ? pass_kind::NO_MODEL : model->is_stepwise() ? pass_kind::ONE_TOKEN : pass_kind::WHOLE_DRAFT;
+}
+
+// --draft-length sets n_max for the model, and any other value is the user's cap on all sources.
+int longest_proposal(const common_params_speculative & params) {
+    const bool is_capped = !params.dspark.is_scheduled || params.draft.n_max != draft_params::LENGTH_MAX;
+    return is_capped ? std::min(params.draft.n_max, MAX_DRAFT_LENGTH) : MAX_DRAFT_LENGTH;
 }
 
 }  // namespace
@@ -31,35 +41,58 @@ round_runner::round_runner(const common_params_speculative & params,
                            std::unique_ptr<draft_source>     source) :
     settings(params.dspark),
     model(std::move(source)),
+    had_model(model != nullptr),
     shortest(params.draft.n_min),
-    longest(std::min(params.draft.n_max, model ? model->max_length() : draft_params::LENGTH_MAX)),
-    simulated_rates(common_speculative_synth_rates_resolve(&params, longest)),
-    // a fixed length and simulated acceptance are for measuring the model, which lookup must then not stand in for
-    offers_lookup(!model || (is_auto() && simulated_rates.empty())),
-    scheduler(longest, pass_of(model.get())),
-    sequences(n_seq),
-    generating(n_seq),
-    facts(n_seq) {
+    model_length(std::min(params.draft.n_max, model ? model->max_length() : draft_params::LENGTH_MAX)),
+    simulated_rates(common_speculative_synth_rates_resolve(&params, model_length)),
+    longest(std::max(model_length, is_auto() && simulated_rates.empty() ? longest_proposal(params) : 0)),
+    scheduler(model_length, pass_of(model.get())),
+    sequences(n_seq) {
     std::ifstream file(std::filesystem::u8path(settings.costs_path));
     if (file && !scheduler.costs.read(file)) {
         LOG_WRN("the step costs in '%s' are unreadable; measuring them again\n", settings.costs_path.c_str());
     }
 }
 
+void round_runner::attach(const llama_context * target) {
+    const llama_model * weights = llama_get_model(target);
+    spelling.emplace(llama_model_get_vocab(weights));
+
+    // a recurrent target keeps a state for each token that it may have to take back, and has only so many
+    const bool is_recurrent = llama_model_is_recurrent(weights) || llama_model_is_hybrid(weights);
+    const int  step         = is_recurrent ? 0 : llama_model_n_devices(weights) > 0 ? GPU_STEP : llama_n_batch(target);
+    longest = std::max(model_length, std::min({ longest, step - 1, static_cast<int>(llama_n_batch(target)) - 1 }));
+}
+
+std::vector<bool> round_runner::generating() const {
+    std::vector<bool> flags;
+    for (const sequence & s : sequences) {
+        flags.push_back(s.is_generating);
+    }
+    return flags;
+}
+
 void round_runner::begin(llama_seq_id seq) {
-    generating[seq] = true;
-    sequences[seq]  = {};
+    sequences[seq].is_generating = true;
+    sequences[seq].sources.reset();
 }
 
 void round_runner::end(llama_seq_id seq, llama_pos pos_end) {
-    if (!generating[seq]) {
+    sequence & s = sequences[seq];
+    if (!std::exchange(s.is_generating, false)) {
         return;
+    }
+    if (s.sources) {
+        for (int i = 0; i < std::min<int>(s.verified.size(), pos_end - s.scored_to - 1); ++i) {
+            s.sources->add(s.verified[i]);
+        }
+        s.sources->remember();
+        s.sources.reset();
     }
     if (model && !model->end(seq, pos_end)) {
         give_up();
     }
-    generating[seq] = false;
-    if (std::count(generating.begin(), generating.end(), true) == 0) {
+    if (std::none_of(sequences.begin(), sequences.end(), [](const sequence & other) { return other.is_generating; })) {
         save_costs();
     }
 }
@@ -69,58 +102,84 @@ void round_runner::give_up() {
     model.reset();
 }
 
-// Tells the scheduler of the tokens that the last round gave.
-void round_runner::score(llama_seq_id seq, const common_speculative_draft_params & request) {
-    const llama_tokens & before    = *request.prompt;
-    const llama_pos      scored_to = std::exchange(sequences[seq].scored_to, request.pos0);
-    const int            n_new     = request.pos0 - scored_to;
-    if (scored_to < 0 || n_new < 1 || n_new > std::min<int>(longest, before.size()) + 1) {
-        return scheduler.begin(seq);
+// Long steps pay by spreading the weights over many tokens, which several requests do as well.
+int round_runner::longest_for(int n_requests) const {
+    if (!is_auto()) {
+        return std::min(settings.length, model_length);
     }
-    for (int back = n_new - 1; back >= 0; --back) {
-        const llama_token token = back > 0 ? before[before.size() - back] : request.id_last;
-        scheduler.score(seq, simulated_rates.empty() ? token : SIMULATED_RIGHT);
-    }
+    return std::max(model_length, (longest + 1) / n_requests - 1);
 }
 
-void round_runner::run_model(std::vector<model_draft> & drafts, round_offers & offers) {
-    const int n_tokens = is_auto() ? longest : std::min(settings.length, longest);
-    const int n_passes = model->is_stepwise() ? n_tokens : std::min(n_tokens, 1);
+// Takes in the tokens that the last round gave.
+void round_runner::follow(llama_seq_id seq, const common_speculative_draft_params & request) {
+    sequence &           s      = sequences[seq];
+    const llama_tokens & before = *request.prompt;
+    const int            n_new  = request.pos0 - std::exchange(s.scored_to, request.pos0);
 
-    for (int pass = 0; pass < n_passes && (!is_auto() || scheduler.wants_pass(offers, pass)); ++pass) {
-        const auto catch_up = [&](const model_draft & draft) {
-            return model->catch_up(draft);
-        };
-        if (pass == 0) {
-            const int64_t catch_up_started_us = ggml_time_us();
-            if (!std::all_of(drafts.begin(), drafts.end(), catch_up)) {
-                return give_up();
-            }
-            scheduler.record_catch_up(seconds_since(catch_up_started_us));
+    if (!s.sources || n_new < 1 || n_new > std::min<int>(longest, before.size()) + 1) {
+        s.sources.emplace(s.facts, before, *spelling, memories[s.facts.owner]);
+        s.sources->add(request.id_last);
+        scheduler.begin(seq);
+    } else {
+        for (int back = n_new - 1; back >= 0; --back) {
+            const llama_token token = back > 0 ? before[before.size() - back] : request.id_last;
+            s.sources->add(token);
+            scheduler.score(seq, simulated_rates.empty() ? token : SIMULATED_RIGHT);
+        }
+    }
+    s.sources->rules.begin_round();
+}
+
+// A fixed length and simulated acceptance are for measuring the model, which nothing must then stand in for.
+free_sources round_runner::sources_for(llama_seq_id seq, const common_speculative_draft_params & request) {
+    reply_sources & sources = *sequences[seq].sources;
+    if (is_auto() && simulated_rates.empty()) {
+        return sources.all(*request.prompt, request.id_last);
+    }
+    if (!had_model) {
+        return sources.lookup_only(*request.prompt, request.id_last);
+    }
+    if (is_auto()) {
+        // the search still takes its time
+        sources.lookup_only(*request.prompt, request.id_last).guess[FROM_CONTEXT]({}, longest);
+    }
+    return {};
+}
+
+// Returns the number of passes.
+int round_runner::run_model(std::vector<model_draft> & drafts, const round_offers & offers) {
+    const int most_passes = std::min(longest_for(1), model->is_stepwise() ? model_length : 1);
+
+    const auto can_grow = [&](const model_draft & draft) {
+        return !model->is_stepwise() || (!draft.is_done && draft.joiner.has_room_at(draft.joiner.n_sure()));
+    };
+    const auto catch_up = [&](const model_draft & draft) {
+        return model->catch_up(draft);
+    };
+    int pass = 0;
+    for (; pass < most_passes && std::any_of(drafts.begin(), drafts.end(), can_grow) &&
+           (!is_auto() || scheduler.wants_pass(offers, pass));
+         ++pass) {
+        const int64_t catch_up_started_us = ggml_time_us();
+        const bool    is_ready            = pass > 0 || std::all_of(drafts.begin(), drafts.end(), catch_up);
+        if (pass == 0 && is_auto()) {
+            scheduler.record_catch_up(offers, seconds_since(catch_up_started_us));
         }
         const int64_t pass_started_us = ggml_time_us();
-        if (!model->extend(drafts, model->is_stepwise() ? pass + 1 : n_tokens)) {
-            return give_up();
+        if (!is_ready || !model->extend(drafts)) {
+            give_up();
+            break;
         }
-
-        bool has_grown = false;
-        for (size_t i = 0; i < drafts.size(); ++i) {
-            has_grown |= static_cast<int>(drafts[i].proposal.tokens.size()) > pass;
-            offers[i].proposals[FROM_MODEL] = drafts[i].proposal;
+        if (!std::all_of(drafts.begin(), drafts.end(), [](const model_draft & draft) { return draft.is_done; })) {
+            scheduler.costs.record_pass(load, seconds_since(pass_started_us));
         }
-        if (!has_grown) {
-            return;
-        }
-        scheduler.costs.record_pass(load, seconds_since(pass_started_us));
     }
+    return pass;
 }
 
-int round_runner::choose(round_offers & offers) {
+int round_runner::choose(const round_offers & offers) {
     if (!is_auto()) {
-        for (round_offer & offer : offers) {
-            offer.chosen = offers_lookup ? FROM_LOOKUP : FROM_MODEL;
-        }
-        return std::min(settings.length, longest);
+        return longest_for(load.n_requests);
     }
     if (simulated_rates.empty()) {
         return scheduler.choose(offers);
@@ -129,72 +188,71 @@ int round_runner::choose(round_offers & offers) {
     // The server accepts at random, whatever the tokens are, so the scheduler scores tokens that are right as often.
     round_offers simulated = offers;
     for (round_offer & offer : simulated) {
-        for (token_proposal & proposal : offer.proposals) {
-            const double luck = std::uniform_real_distribution<>()(simulated_luck);
-            for (size_t i = 0; i < proposal.tokens.size(); ++i) {
-                proposal.tokens[i] = luck < simulated_rates[i] ? SIMULATED_RIGHT : SIMULATED_WRONG;
-            }
+        const double luck = std::uniform_real_distribution<>()(simulated_luck);
+        for (size_t i = 0; i < offer.proposal.size(); ++i) {
+            proposal_place & place           = offer.proposal[i];
+            place.guesses[place.taken].token = luck < simulated_rates[i] ? SIMULATED_RIGHT : SIMULATED_WRONG;
         }
     }
-    const int chosen_length = scheduler.choose(simulated);
-    for (size_t i = 0; i < offers.size(); ++i) {
-        offers[i].chosen = simulated[i].chosen;
+    return scheduler.choose(simulated);
+}
+
+void round_runner::hand_over(const model_draft & draft, const round_offer & offer, int allowed, int n_passes) {
+    llama_tokens & tokens = sequences[draft.seq].verified;
+    tokens                = draft.joiner.tokens_before(std::min<int>(offer.proposal.size(), allowed));
+
+    // the row before it already shows whether the reply ends
+    if (is_auto() && simulated_rates.empty() && !tokens.empty() && spelling->is_end(tokens.back())) {
+        tokens.pop_back();
     }
-    return chosen_length;
+    tokens.resize(static_cast<int>(tokens.size()) < shortest ? 0 : tokens.size());
+    *draft.request->result = tokens;
+    length                 = std::max<int>(length, tokens.size());
+
+    std::string origins;
+    for (const proposal_place & place : offer.proposal) {
+        origins += ORIGIN_LETTERS[place.taken];
+    }
+    LOG_DBG("dspark round: seq %d, position %d, passes %d, sources '%s', verified %zu\n", draft.seq,
+            draft.request->pos0 + 1, n_passes, origins.c_str(), tokens.size());
 }
 
 void round_runner::draft(draft_requests & requests) {
-    std::vector<model_draft> drafts;
-    round_offers             offers;
-    int64_t                  depth = 0;
+    round_offers offers;
+    int64_t      depth = 0;
     for (llama_seq_id seq = 0; seq < static_cast<llama_seq_id>(requests.size()); ++seq) {
-        const common_speculative_draft_params & request = requests[seq];
-        if (!request.drafting) {
-            continue;
-        }
-        score(seq, request);
-        drafts.push_back({ seq, &request, {}, common_sampler_get(facts[seq].sampler) });
-        depth += request.pos0;
-
-        round_offer & offer = offers.emplace_back();
-        offer.seq           = seq;
-        offer.is_sampled    = request.temp > 0.0f;
-        if (offers_lookup || is_auto()) {
-            // under simulated acceptance the search still takes its time
-            const int      n_tokens = request.n_max < 0 ? longest : std::min(request.n_max, longest);
-            token_proposal found    = sequences[seq].lookup.propose(*request.prompt, request.id_last, n_tokens);
-            if (offers_lookup) {
-                offer.proposals[FROM_LOOKUP] = std::move(found);
-            }
+        if (requests[seq].drafting) {
+            follow(seq, requests[seq]);
+            offers.push_back({ seq, requests[seq].temp > 0.0f, {}, 0 });
+            depth += requests[seq].pos0;
         }
     }
     if (offers.empty()) {
         return;
     }
-    load = { std::max<int>(offers.size(), std::count(generating.begin(), generating.end(), true)),
-             static_cast<int>(depth / offers.size()) };
+    const std::vector<bool> flags = generating();
+    load                          = { std::max<int>(offers.size(), std::count(flags.begin(), flags.end(), true)),
+                                      static_cast<int>(depth / offers.size()) };
 
+    const int                most = longest_for(load.n_requests);
+    std::vector<model_draft> drafts;
+    for (round_offer & offer : offers) {
+        const common_speculative_draft_params & request = requests[offer.seq];
+
+        const int room = request.n_max < 0 ? most : std::min(request.n_max, most);
+        drafts.push_back({ offer.seq, &request, &sequences[offer.seq].sources->rules,
+                           proposal_joiner(scheduler, offer, sources_for(offer.seq, request), room, is_auto()) });
+        drafts.back().joiner.fill();
+    }
     if (is_auto()) {
-        scheduler.open(load, offers);
+        scheduler.open(load, offers, most);
     }
-    if (model) {
-        run_model(drafts, offers);
-    }
-    const int allowed = choose(offers);
+    const int n_passes = model ? run_model(drafts, offers) : 0;
+    const int allowed  = choose(offers);
 
     length = 0;
     for (size_t i = 0; i < offers.size(); ++i) {
-        llama_tokens & result = *drafts[i].request->result;
-        result                = offers[i].proposals[offers[i].chosen].tokens;
-        const int n_tokens    = std::min<int>(result.size(), allowed);
-        result.resize(n_tokens < shortest ? 0 : n_tokens);
-        length = std::max<int>(length, result.size());
-
-        if (model) {
-            const llama_tokens & drafted = drafts[i].proposal.tokens;
-            const auto           parting = std::mismatch(drafted.begin(), drafted.end(), result.begin(), result.end());
-            model->keep(drafts[i], parting.first - drafted.begin());
-        }
+        hand_over(drafts[i], offers[i], allowed, n_passes);
     }
     started_us = ggml_time_us();
 }
@@ -206,7 +264,7 @@ void round_runner::process(const common_batch & ran) {
     }
     started_us = 0;
 
-    if (model && ran.size() > 0 && !model->process(ran, generating)) {
+    if (model && ran.size() > 0 && !model->process(ran, generating())) {
         give_up();
     }
 }

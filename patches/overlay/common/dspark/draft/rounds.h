@@ -1,13 +1,14 @@
-// Runs a server's rounds: gets proposals from the draft model and from lookup as the scheduler directs, times the
+// Runs a server's rounds: gets proposals from the draft model and the other sources as the scheduler directs, times the
 // steps, and keeps their costs between runs.
 #pragma once
 
 #include "dspark/schedule/scheduler.h"
-#include "lookup.h"
-#include "reply-facts.h"
+#include "reply-sources.h"
 #include "source.h"
 
+#include <map>
 #include <memory>
+#include <optional>
 #include <random>
 
 namespace dspark {
@@ -16,13 +17,16 @@ using draft_requests = std::vector<common_speculative_draft_params>;
 
 class round_runner {
   public:
-    // Without a model, lookup is the only source.
+    // The model may be null.
     round_runner(const common_params_speculative & params, uint32_t n_seq, std::unique_ptr<draft_source> model);
 
     int max_length() const { return longest; }
 
+    // Comes before any reply.
+    void attach(const llama_context * target);
+
     // Comes before begin(), which comes again if the reply has had to wait for room.
-    void introduce(llama_seq_id seq, reply_facts given) { facts[seq] = std::move(given); }
+    void introduce(llama_seq_id seq, reply_facts given) { sequences[seq].facts = std::move(given); }
 
     void begin(llama_seq_id seq);
     void end(llama_seq_id seq, llama_pos pos_end);
@@ -33,29 +37,38 @@ class round_runner {
 
   private:
     struct sequence {
-        context_lookup lookup;
-        llama_pos      scored_to = -1;  // the position of the last token that the scheduler knows of
+        reply_facts                  facts;
+        bool                         is_generating = false;
+        std::optional<reply_sources> sources;        // from its first round on
+        llama_pos                    scored_to = 0;  // the position of the last token that those know of
+        llama_tokens                 verified;       // what the last round put after it
     };
 
     bool is_auto() const { return settings.length == draft_params::LENGTH_AUTO; }
 
-    void score(llama_seq_id seq, const common_speculative_draft_params & request);
-    void run_model(std::vector<model_draft> & drafts, round_offers & offers);
-    int  choose(round_offers & offers);
-    void give_up();
-    void save_costs() const;
+    std::vector<bool> generating() const;
 
-    draft_params                  settings;
-    std::unique_ptr<draft_source> model;
-    int                           shortest;
-    int                           longest;
-    std::vector<double>           simulated_rates;  // from --spec-synth-*
-    std::mt19937                  simulated_luck;
-    bool                          offers_lookup;
-    round_scheduler               scheduler;
-    std::vector<sequence>         sequences;
-    std::vector<bool>             generating;
-    std::vector<reply_facts>      facts;
+    int          longest_for(int n_requests) const;
+    void         follow(llama_seq_id seq, const common_speculative_draft_params & request);
+    free_sources sources_for(llama_seq_id seq, const common_speculative_draft_params & request);
+    int          run_model(std::vector<model_draft> & drafts, const round_offers & offers);
+    int          choose(const round_offers & offers);
+    void         hand_over(const model_draft & draft, const round_offer & offer, int allowed, int n_passes);
+    void         give_up();
+    void         save_costs() const;
+
+    draft_params                        settings;
+    std::unique_ptr<draft_source>       model;
+    bool                                had_model;
+    int                                 shortest;
+    int                                 model_length;
+    std::vector<double>                 simulated_rates;  // from --spec-synth-*
+    std::mt19937                        simulated_luck;
+    int                                 longest;
+    std::optional<vocabulary_spelling>  spelling;
+    round_scheduler                     scheduler;
+    std::map<std::string, reply_memory> memories;  // by owner
+    std::vector<sequence>               sequences;
 
     // of this round
     step_load load       = { 0, 0 };

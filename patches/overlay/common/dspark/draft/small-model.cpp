@@ -1,6 +1,5 @@
 #include "small-model.h"
 
-#include "dspark/sampling/sampler.h"
 #include "log.h"
 
 #include <algorithm>
@@ -76,9 +75,15 @@ int small_model::add(llama_token token, llama_pos pos, llama_seq_id seq, bool is
     return batch.add(token < n_vocab ? token : 0, pos, seq, is_output);
 }
 
-void small_model::add_missing(const model_draft & draft) {
-    for (llama_pos pos = cached_to(draft.seq); pos < draft.request->pos0; ++pos) {
-        add((*draft.request->prompt)[pos], pos, draft.seq, false);
+// The tokens that the cache lacks before `end`, which may lie within the proposal.
+void small_model::add_up_to(const model_draft & draft, llama_pos end) {
+    const llama_pos  last     = draft.request->pos0;
+    const token_list proposed = draft.joiner.tokens_before(std::max(0, end - last - 1));
+    for (llama_pos pos = cached_to(draft.seq); pos < end; ++pos) {
+        add(pos < last  ? (*draft.request->prompt)[pos] :
+            pos == last ? draft.request->id_last :
+                          proposed[pos - last - 1],
+            pos, draft.seq, false);
     }
 }
 
@@ -113,56 +118,72 @@ bool small_model::process(const common_batch & ran, const std::vector<bool> & ge
 bool small_model::catch_up(const model_draft & draft) {
     llama_memory_seq_rm(llama_get_memory(ctx), draft.seq, draft.request->pos0, -1);
 
-    const llama_pos room = llama_n_batch(ctx) / llama_n_seq_max(ctx);
     batch.clear();
-    if (is_text(draft) && draft.request->pos0 - cached_to(draft.seq) > std::min(MAX_BEHIND, room - 1)) {
-        add_missing(draft);
+    if (is_text(draft) && draft.request->pos0 - cached_to(draft.seq) > MAX_BEHIND) {
+        add_up_to(draft, draft.request->pos0);
     }
     const bool ok = run();
     llama_synchronize(ctx);  // or a GPU would do this work within the timed pass
     return ok;
 }
 
-bool small_model::extend(std::vector<model_draft> & drafts, int n_tokens) {
-    const int n_drafted = n_tokens - 1;
-
-    std::vector<std::pair<model_draft *, int>> outputs;
-    batch.clear();
-    for (model_draft & draft : drafts) {
-        const llama_tokens & tokens = draft.proposal.tokens;
-        if (!is_text(draft) || static_cast<int>(tokens.size()) != n_drafted || n_drafted == draft.request->n_max) {
-            continue;
-        }
-        add_missing(draft);
-        const llama_token last = tokens.empty() ? draft.request->id_last : tokens.back();
-        outputs.emplace_back(&draft, add(last, draft.request->pos0 + n_drafted, draft.seq, true));
+bool small_model::pick_token(model_draft & draft, int row) {
+    const int        position = draft.joiner.n_sure();
+    const float *    logits   = llama_get_logits_ith(ctx, row);
+    const draw_guess guess    = draft.rules->guess(draft.joiner.tokens_before(position), logits, n_vocab);
+    if (guess.token == LLAMA_TOKEN_NULL || 1.0f / (1.0f + std::exp(-guess.margin)) < min_confidence) {
+        draft.is_done = true;
+        return std::any_of(logits, logits + n_vocab, [](float logit) { return std::isfinite(logit); });
     }
-    if (!outputs.empty() && llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
-        return false;
-    }
-
-    for (const auto & [draft, row] : outputs) {
-        draw_settings draw = next_draw(draft->sampler);
-        draw.position += n_drafted;
-        const draw_guess guess = guess_draw(llama_get_logits_ith(ctx, row), n_vocab, draw);
-        if (guess.token == LLAMA_TOKEN_NULL) {
-            return false;
-        }
-        if (1.0f / (1.0f + std::exp(-guess.margin)) < min_confidence) {
-            continue;
-        }
-        // it has no confidence head, and a whole model's margin is as good as one
-        LOG_DBG("dspark draft: seq %d, position %d, token %d, confidence %.4f, margin 0\n", draft->seq,
-                draft->request->pos0 + n_tokens, guess.token, guess.margin);
-        draft->proposal.tokens.push_back(guess.token);
-        draft->proposal.evidence.push_back({ guess.margin, 0.0f });
-    }
+    // it has no confidence head, and a whole model's margin is as good as one
+    LOG_DBG("dspark draft: seq %d, position %d, token %d, confidence %.4f, margin 0\n", draft.seq,
+            draft.request->pos0 + position + 1, guess.token, guess.margin);
+    draft.joiner.weigh(position, {
+                                     guess.token, { guess.margin, 0.0f }
+    });
+    draft.joiner.fill();
     return true;
 }
 
-// The server takes out what the target then rejects.
-void small_model::keep(const model_draft & draft, int n_kept) {
-    llama_memory_seq_rm(llama_get_memory(ctx), draft.seq, draft.request->pos0 + 1 + n_kept, -1);
+// Sure tokens from other sources go in with the pass that follows them.
+bool small_model::extend(std::vector<model_draft> & drafts) {
+    const auto output_of = [](const model_draft & draft) {
+        return draft.request->pos0 + draft.joiner.n_sure();
+    };
+    std::vector<model_draft *> going;
+    int64_t                    n_tokens = 0;
+    for (model_draft & draft : drafts) {
+        draft.is_done |= !is_text(draft) || !draft.joiner.has_room_at(draft.joiner.n_sure());
+        if (!draft.is_done) {
+            going.push_back(&draft);
+            n_tokens += output_of(draft) + 1 - cached_to(draft.seq);
+        }
+    }
+    if (going.empty()) {
+        return true;
+    }
+    if (n_tokens > llama_n_batch(ctx)) {
+        batch.clear();
+        for (const model_draft * draft : going) {
+            add_up_to(*draft, output_of(*draft));
+        }
+        if (!run()) {
+            return false;
+        }
+    }
+
+    std::vector<int> rows;
+    batch.clear();
+    for (const model_draft * draft : going) {
+        const token_list sure = draft->joiner.tokens_before(draft->joiner.n_sure());
+        add_up_to(*draft, output_of(*draft));
+        rows.push_back(add(sure.empty() ? draft->request->id_last : sure.back(), output_of(*draft), draft->seq, true));
+    }
+    bool ok = llama_process(ctx, LLAMA_PROCESS_TYPE_DECODE, batch.get()) == 0;
+    for (size_t i = 0; ok && i < going.size(); ++i) {
+        ok = pick_token(*going[i], rows[i]);
+    }
+    return ok;
 }
 
 }  // namespace dspark

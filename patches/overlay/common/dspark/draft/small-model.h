@@ -15,19 +15,19 @@ class small_model final : public draft_source {
     // Throws if the vocabularies differ.
     small_model(const common_params_speculative & params, uint32_t n_seq);
 
-    int max_length() const override { return MAX_DRAFT_LENGTH; }
+    int max_length() const override { return MAX_MODEL_LENGTH; }
 
     bool is_stepwise() const override { return true; }
 
     bool process(const common_batch & ran, const std::vector<bool> & generating) override;
     bool catch_up(const model_draft & draft) override;
-    bool extend(std::vector<model_draft> & drafts, int n_tokens) override;
-    void keep(const model_draft & draft, int n_kept) override;
+    bool extend(std::vector<model_draft> & drafts) override;
 
   private:
     llama_pos cached_to(llama_seq_id seq) const;
     int       add(llama_token token, llama_pos pos, llama_seq_id seq, bool is_output);
-    void      add_missing(const model_draft & draft);
+    void      add_up_to(const model_draft & draft, llama_pos end);
+    bool      pick_token(model_draft & draft, int row);
     bool      run();
 
     llama_context * ctx;

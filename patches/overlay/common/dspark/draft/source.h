@@ -1,7 +1,8 @@
 // A model that drafts. It only makes tokens: round_runner decides when, and how many of them are verified.
 #pragma once
 
-#include "dspark/schedule/acceptance.h"
+#include "dspark/sampling/rules.h"
+#include "joiner.h"
 #include "speculative.h"
 
 #include <vector>
@@ -12,8 +13,9 @@ namespace dspark {
 struct model_draft {
     llama_seq_id                            seq;
     const common_speculative_draft_params * request;
-    token_proposal                          proposal;  // starts empty
-    const llama_sampler *                   sampler;   // the target's chain, whose noise the draft shares
+    draft_rules *                           rules;
+    proposal_joiner                         joiner;
+    bool                                    is_done = false;  // the model has no more to add
 };
 
 // A method returns false if the model failed to run. The source is then never called again.
@@ -32,11 +34,8 @@ class draft_source {
     // Takes in what was generated while the model rested. This is timed apart from the pass.
     virtual bool catch_up(const model_draft & draft) = 0;
 
-    // Runs one pass, and appends its tokens to each proposal until that holds `n_tokens`.
-    virtual bool extend(std::vector<model_draft> & drafts, int n_tokens) = 0;
-
-    // The target is about to run the first `n_kept` tokens of this draft, and not the others.
-    virtual void keep(const model_draft & /*draft*/, int /*n_kept*/) {}
+    // Runs one pass, and gives its guesses to each joiner. A stepwise model's are for the first place that is not sure.
+    virtual bool extend(std::vector<model_draft> & drafts) = 0;
 
     // A reply has ended just before this position.
     virtual bool end(llama_seq_id /*seq*/, llama_pos /*pos_end*/) { return true; }

@@ -136,7 +136,7 @@ std::vector<common_arg> own_flags(const draft_params & defaults) {
     std::vector<common_arg> args = {
         common_arg({ "--draft-length" }, "auto|N",
                    "tokens of a DSpark draft to verify each round: 0 to 7, or what measures fastest (default: auto); "
-                   "also raises --spec-draft-n-max to 7",
+                   "also raises --spec-draft-n-max to 7, and with auto lets copied text go to 47",
                    set_length),
         common_arg({ "--draft-window" }, "N",
                    string_format("latest tokens that a DSpark draft sees (default: %d)", defaults.window),

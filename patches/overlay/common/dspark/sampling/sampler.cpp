@@ -202,15 +202,16 @@ const dist_sampler * final_dist(const llama_sampler * chain) {
     return last->iface == interface_of<dist_sampler>() ? &state_of<dist_sampler>(last) : nullptr;
 }
 
-// The first sampler after the logit biases that does anything. Those after it never see what it cuts.
-llama_sampler * first_filter(llama_sampler * chain) {
-    for (int i = 0; i < llama_sampler_chain_n(chain); ++i) {
+// The next sampler, other than the logit biases, that does anything. Those after a filter never see what it cuts.
+llama_sampler * next_in_force(llama_sampler * chain, int & i) {
+    for (; i < llama_sampler_chain_n(chain); ++i) {
         llama_sampler *        sampler = llama_sampler_chain_get(chain, i);
         const std::string_view name    = llama_sampler_name(sampler);
 
         const bool is_off = name.substr(0, 1) == "?" || (sampler->iface == interface_of<top_p_sampler>() &&
                                                          state_of<top_p_sampler>(sampler).p >= 1.0f);
         if (!is_off && name != "logit-bias") {
+            ++i;
             return sampler;
         }
     }
@@ -236,6 +237,32 @@ void gather(const float * logits, int n_vocab, float floor, std::vector<llama_to
     each_leader(logits, n_vocab, floor, [&](llama_token id) { tokens.push_back({ id, logits[id], 0.0f }); });
 }
 
+bool takes_the_highest(const llama_sampler * filter, const common_params_sampling & params) {
+    return std::string_view(llama_sampler_name(filter)) == "temp-ext" && params.temp <= 0.0f &&
+           params.dynatemp_range == 0.0f;
+}
+
+bool only_lowers(const llama_sampler * sampler, const common_params_sampling & params) {
+    return std::string_view(llama_sampler_name(sampler)) == "penalties" && params.penalty_repeat >= 1.0f &&
+           params.penalty_freq >= 0.0f && params.penalty_present >= 0.0f;
+}
+
+// Gathers at least the token that is highest after penalties which only lower logits.
+bool gather_penalised(llama_sampler *                 penalties,
+                      const float *                   logits,
+                      int                             n_vocab,
+                      std::vector<llama_token_data> & tokens) {
+    const float floor = highest_score(logits, n_vocab) - SHORTLIST_REACHES[0];
+    if (!std::isfinite(floor)) {
+        return false;
+    }
+    gather(logits, n_vocab, floor, tokens);
+    std::vector<llama_token_data> lowered = tokens;
+    llama_token_data_array        array   = { lowered.data(), lowered.size(), -1, false };
+    llama_sampler_apply(penalties, &array);
+    return !lowered.empty() && lowered[highest(&array)].logit > floor;
+}
+
 // Gathers at least what `filter` would keep, even if `n_biased` more tokens of any weight join them.
 bool gather_for(llama_sampler *                 filter,
                 const common_params_sampling &  params,
@@ -246,7 +273,7 @@ bool gather_for(llama_sampler *                 filter,
     const std::string_view name = llama_sampler_name(filter);
 
     const bool is_top_p  = filter->iface == interface_of<top_p_sampler>();
-    const bool is_greedy = name == "temp-ext" && params.temp <= 0.0f && params.dynatemp_range == 0.0f;
+    const bool is_greedy = takes_the_highest(filter, params);
     const bool is_min_p  = name == "min-p" && params.min_p <= 1.0f;
     if (!is_top_p && !is_greedy && !is_min_p && name != "top-k") {
         return false;
@@ -342,7 +369,17 @@ bool keep_drawable(llama_sampler *                 chain,
                    llama_context *                 ctx,
                    int                             output,
                    std::vector<llama_token_data> & tokens) {
-    llama_sampler * filter = first_filter(chain);
+    int             place     = 0;
+    llama_sampler * filter    = next_in_force(chain, place);
+    llama_sampler * penalties = filter && only_lowers(filter, params) ? filter : nullptr;
+    if (penalties) {
+        // only for a greedy draw: sums over a shortlist round differently, and would change seeded replies
+        filter = next_in_force(chain, place);
+        if (filter && params.min_p <= 1.0f && std::string_view(llama_sampler_name(filter)) == "min-p") {
+            filter = next_in_force(chain, place);
+        }
+        filter = filter && takes_the_highest(filter, params) ? filter : nullptr;
+    }
     if (!filter || params.backend_sampling || params.min_keep > 1 || llama_get_sampled_logits_ith(ctx, output)) {
         return false;
     }
@@ -361,7 +398,8 @@ bool keep_drawable(llama_sampler *                 chain,
     for (llama_token id : biased) {
         hidden.push_back({ id, std::exchange(logits[id], -INFINITY), 0.0f });
     }
-    const bool is_enough = gather_for(filter, params, logits, n_vocab, biased.size(), tokens);
+    const bool is_enough = penalties ? gather_penalised(penalties, logits, n_vocab, tokens) :
+                                       gather_for(filter, params, logits, n_vocab, biased.size(), tokens);
     for (const llama_token_data & token : hidden) {
         logits[token.id] = token.logit;
     }
@@ -373,22 +411,24 @@ bool keep_drawable(llama_sampler *                 chain,
     return is_enough;
 }
 
-draw_guess guess_draw(const float * logits, int n_vocab, const draw_settings & draw) {
-    const float                   top = highest_score(logits, n_vocab);
-    std::vector<llama_token_data> candidates;
+void gather_guessable(const float *                   logits,
+                      int                             n_vocab,
+                      float                           temperature,
+                      std::vector<llama_token_data> & candidates) {
+    const float top = highest_score(logits, n_vocab);
+    candidates.clear();
     if (std::isfinite(top)) {
-        gather(logits, n_vocab, top - GUESS_REACH * std::clamp(draw.temperature, 1.0f, 4.0f), candidates);
+        gather(logits, n_vocab, top - GUESS_REACH * std::clamp(temperature, 1.0f, 4.0f), candidates);
     }
-    return guess_among(candidates, draw);
 }
 
-draw_guess guess_among(std::vector<llama_token_data> & candidates, const draw_settings & draw) {
+draw_guess guess_among(std::vector<llama_token_data> & candidates, const draw_settings & draw, int attempt) {
     if (candidates.empty()) {
         return {};
     }
     if (draw.temperature > 0.0f) {
         apply_filters(candidates, draw);
-        const shared_noise noise(draw.seed, draw.position);
+        const shared_noise noise(draw.seed, draw.position, attempt);
         for (llama_token_data & c : candidates) {
             c.logit = c.logit / draw.temperature - std::log(noise.exponential(c.id));
         }

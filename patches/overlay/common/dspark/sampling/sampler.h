@@ -43,9 +43,10 @@ struct draw_guess {
     float       margin = 0.0f;              // over all the others, as a logit
 };
 
-draw_guess guess_draw(const float * logits, int n_vocab, const draw_settings & draw);
+// The tokens that have any real chance of being that guess.
+void gather_guessable(const float * logits, int n_vocab, float temperature, std::vector<llama_token_data> & candidates);
 
-// The same among a few tokens, which must be finite. It uses them up.
-draw_guess guess_among(std::vector<llama_token_data> & candidates, const draw_settings & draw);
+// The candidates must be finite, and are used up. `attempt` is 1 after a grammar has rejected the first draw.
+draw_guess guess_among(std::vector<llama_token_data> & candidates, const draw_settings & draw, int attempt = 0);
 
 }  // namespace dspark

@@ -19,6 +19,8 @@ constexpr int    USUAL_SPAN        = 50;     // observations
 constexpr double LEVEL_STEP  = 0.7;
 constexpr double USUAL_EASE  = 1.2;
 constexpr double EASE_SPREAD = 1.7;
+constexpr double COPY_BELOW  = 1.3;
+constexpr double COPY_ABOVE  = 0.3;
 
 double bounded(float logit) {
     return std::isnan(logit) ? 0.0 : std::clamp<double>(logit, -5.0, 5.0);
@@ -34,21 +36,23 @@ double prior_variance(bool is_position) {
 
 }  // namespace
 
-chance_calibration::chance_calibration() {
-    weights[CONFIDENCE] = FIRST_CONFIDENCE;
+// The other sources' confidences are our own estimates, and so are taken at their word.
+chance_calibration::chance_calibration(token_origin origin) : is_model(origin == FROM_MODEL) {
+    bias                = is_model ? 0.0 : -USUAL_EASE;
+    weights[CONFIDENCE] = is_model ? FIRST_CONFIDENCE : 1.0;
     weights[MARGIN]     = FIRST_MARGIN;
-    weights[AGREEMENT]  = FIRST_AGREEMENT;
+    weights[AGREEMENT]  = is_model ? 0.0 : FIRST_AGREEMENT;  // a model has seen the context itself
     for (int i = 0; i < N_TERMS; ++i) {
         covariance[i][i] = prior_variance(i >= FIRST_POSITION);
     }
 }
 
-chance_calibration::terms chance_calibration::terms_of(int position, token_evidence evidence) {
-    terms x                      = {};
-    x[CONFIDENCE]                = bounded(evidence.confidence);
-    x[MARGIN]                    = bounded(evidence.margin) / 2;
-    x[AGREEMENT]                 = evidence.agreement;
-    x[FIRST_POSITION + position] = 1.0;
+chance_calibration::terms chance_calibration::terms_of(int position, token_evidence evidence) const {
+    terms x                                                  = {};
+    x[CONFIDENCE]                                            = bounded(evidence.confidence);
+    x[MARGIN]                                                = bounded(evidence.margin) / 2;
+    x[AGREEMENT]                                             = evidence.agreement;
+    x[std::min<int>(FIRST_POSITION + position, N_TERMS - 1)] = is_model;
     return x;
 }
 
@@ -82,7 +86,7 @@ void chance_calibration::observe(int position, token_evidence evidence, double c
     }
     // a head that is always far too sure, or unsure, would push the ease out of its range
     const double usual_logit = bias + dot(weights, usual) - step * dot(gain, usual);
-    bias                     = std::clamp(usual_logit, -2.0, 2.5) - dot(weights, usual);
+    bias                     = (is_model ? std::clamp(usual_logit, -2.0, 2.5) : usual_logit) - dot(weights, usual);
 }
 
 double text_ease::level(int index) {
@@ -101,24 +105,30 @@ text_ease::by_level text_ease::chances(double logit) {
     return chances;
 }
 
-text_ease::text_ease() {
-    blur(1.0);
+text_ease::by_level text_ease::bell(double spread_below, double spread_above) {
+    by_level weights;
+    for (int i = 0; i < N_LEVELS; ++i) {
+        const double distance = level(i) - USUAL_EASE;
+        weights[i]            = std::exp(-0.5 * std::pow(distance / (distance < 0.0 ? spread_below : spread_above), 2));
+    }
+    const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
+    for (double & weight : weights) {
+        weight /= sum;
+    }
+    return weights;
+}
+
+// The confidence of a copy already grows with each token that it gets right, so its ease has less to add.
+text_ease::text_ease(token_origin origin) {
+    static const by_level wide = bell(EASE_SPREAD, EASE_SPREAD), narrow = bell(COPY_BELOW, COPY_ABOVE);
+
+    prior  = origin == FROM_MODEL ? &wide : &narrow;
+    belief = *prior;
 }
 
 void text_ease::blur(double chance) {
-    static const by_level prior = [] {
-        by_level weights;
-        for (int i = 0; i < N_LEVELS; ++i) {
-            weights[i] = std::exp(-0.5 * std::pow((level(i) - USUAL_EASE) / EASE_SPREAD, 2));
-        }
-        const double sum = std::accumulate(weights.begin(), weights.end(), 0.0);
-        for (double & weight : weights) {
-            weight /= sum;
-        }
-        return weights;
-    }();
     for (int i = 0; i < N_LEVELS; ++i) {
-        belief[i] += chance * (prior[i] - belief[i]);
+        belief[i] += chance * ((*prior)[i] - belief[i]);
     }
 }
 
@@ -150,20 +160,16 @@ double text_ease::typical(const std::vector<double> & logits) const {
     return std::log(right / wrong) - ease;
 }
 
-by_length text_ease::expected(const std::vector<double> & logits) const {
-    by_length tokens = {};
-    by_level  alive  = belief;
-    for (size_t length = 1; length < tokens.size(); ++length) {
-        tokens[length] = tokens[length - 1];
-        if (length <= logits.size()) {
-            const by_level right = chances(logits[length - 1]);
-            for (int i = 0; i < N_LEVELS; ++i) {
-                alive[i] *= right[i];
-                tokens[length] += alive[i];
-            }
-        }
+double text_ease::suppose_right(const by_level & right) {
+    double sum = 0.0;
+    for (int i = 0; i < N_LEVELS; ++i) {
+        sum += belief[i] *= right[i];
     }
-    return tokens;
+    return sum;
+}
+
+double text_ease::chance(double logit) const {
+    return dot(belief, chances(logit));
 }
 
 }  // namespace dspark

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <istream>
+#include <optional>
 #include <ostream>
 #include <string>
 
@@ -14,6 +15,7 @@ constexpr const char * HEADER = "dspark-costs 1";
 
 // First guesses: a step of 8 tokens costs 2 plain steps, and a pass of the draft a fifth of one.
 constexpr double TOKENS_PER_STEP = 7.0;
+constexpr int    USUAL_LENGTH    = 7;
 constexpr double FIRST_PASS      = 0.2;
 constexpr double CHEAPEST_TOKEN  = 0.005;
 
@@ -41,11 +43,11 @@ constexpr int    FEW_SAMPLES   = 3;
 }  // namespace
 
 step_costs::table::table(int n_requests) : covariance(), shape(), noise(FIRST_NOISE) {
-    for (int length = 0; length < PASS; ++length) {
-        log_time[length] = std::log1p(n_requests * length / (TOKENS_PER_STEP - 1 + n_requests));
+    for (int index = 0; index < PASS; ++index) {
+        log_time[index] = std::log1p(n_requests * length_at(index) / (TOKENS_PER_STEP - 1 + n_requests));
     }
-    const auto bend = [](int length) {
-        return length / (length + 1.0);
+    const auto bend = [](int index) {
+        return length_at(index) / (length_at(index) + 1.0);
     };
     for (int a = 0; a < PASS; ++a) {
         for (int b = 0; b < PASS; ++b) {
@@ -144,9 +146,12 @@ step_costs::table & step_costs::table_of(step_load load) {
 }
 
 void step_costs::record_step(step_load load, int length, double seconds) {
+    if (length != length_at(index_of(length))) {
+        return;
+    }
     table & t = table_of(load);
     t.loosen(PACE_DRIFT, SHAPE_DRIFT);
-    t.record(length, seconds);
+    t.record(index_of(length), seconds);
 }
 
 void step_costs::record_pass(step_load load, double seconds) {
@@ -154,15 +159,24 @@ void step_costs::record_pass(step_load load, double seconds) {
 }
 
 step_prices step_costs::prices(step_load load, double optimism) const {
-    const auto  found = tables.find(key_of(load));
-    const table t     = found != tables.end() ? found->second : guess_table(key_of(load));
+    const auto           found = tables.find(key_of(load));
+    std::optional<table> guessed;
+    const table &        t = found != tables.end() ? found->second : guessed.emplace(guess_table(key_of(load)));
 
-    const auto hoped = [&](int length) {
-        return t.log_time[length] - optimism * std::sqrt(t.covariance[length][length]);
+    const auto hoped = [&](int index) {
+        return t.log_time[index] - optimism * std::sqrt(t.covariance[index][index]);
     };
     step_prices prices;
-    for (int length = 0; length <= MAX_DRAFT_LENGTH; ++length) {
-        prices.step[length] = std::max(std::exp(hoped(length) - hoped(0)), 1.0 + CHEAPEST_TOKEN * length);
+    for (int length = 0, known = USUAL_LENGTH; length <= MAX_DRAFT_LENGTH; ++length) {
+        const int index = index_of(length);
+        double    price = std::exp(hoped(index) - hoped(0));
+        if (length > known && !t.is_warm[index]) {
+            // logarithms can bend a guess upwards without end, and a length that looks too dear is never tried
+            price = std::min(price, 1.0 + (prices.step[known] - 1.0) * length_at(index) / known);
+        } else if (length > known && length == length_at(index)) {
+            known = length;
+        }
+        prices.step[length] = std::max(price, 1.0 + CHEAPEST_TOKEN * length);
     }
     prices.pass   = std::exp(t.log_time[PASS] - t.log_time[0]);
     prices.second = std::exp(-t.log_time[0]);
@@ -179,8 +193,8 @@ void step_costs::write(std::ostream & out) const {
     for (const auto & [k, t] : tables) {
         for (int i = 0; i < N_TIMES; ++i) {
             if (t.n_samples[i] > 0) {
-                out << k.first << ' ' << k.second << ' ' << (i == PASS ? -1 : i) << ' ' << t.n_samples[i] << ' '
-                    << std::exp(t.log_time[i]) << '\n';
+                out << k.first << ' ' << k.second << ' ' << (i == PASS ? -1 : length_at(i)) << ' ' << t.n_samples[i]
+                    << ' ' << std::exp(t.log_time[i]) << '\n';
             }
         }
     }
@@ -201,7 +215,7 @@ bool step_costs::read(std::istream & in) {
             return false;
         }
         table &   t     = stored.try_emplace(k, k.first).first->second;
-        const int index = length < 0 ? PASS : length;
+        const int index = length < 0 ? PASS : index_of(length);
         t.correct(index, std::log(seconds) - t.log_time[index], DOUBTFUL_SAMPLE / n_samples / n_samples + LEAST_NOISE);
         t.n_samples[index] = std::min(n_samples, MAX_SAMPLES);
     }

@@ -9,7 +9,8 @@
 
 namespace dspark {
 
-constexpr int MAX_DRAFT_LENGTH = 16;
+constexpr int MAX_DRAFT_LENGTH = 47;  // of a proposal
+constexpr int MAX_MODEL_LENGTH = 16;  // of the part that a model drafts
 
 using by_length = std::array<double, MAX_DRAFT_LENGTH + 1>;
 
@@ -43,8 +44,15 @@ class step_costs {
     bool read(std::istream & in);
 
   private:
-    static constexpr int PASS    = MAX_DRAFT_LENGTH + 1;
+    // A long step is priced as the next multiple of 4 tokens, which the kernels work in.
+    static constexpr int N_SHORT = 16;
+    static constexpr int STRIDE  = 4;
+    static constexpr int PASS    = N_SHORT + (MAX_DRAFT_LENGTH + 1 - N_SHORT) / STRIDE;
     static constexpr int N_TIMES = PASS + 1;  // the steps by length, then the pass
+
+    static int index_of(int length) { return length < N_SHORT ? length : N_SHORT + (length - N_SHORT) / STRIDE; }
+
+    static int length_at(int index) { return index < N_SHORT ? index : N_SHORT + (index - N_SHORT + 1) * STRIDE - 1; }
 
     using key    = std::pair<int, int>;
     using vector = std::array<double, N_TIMES>;

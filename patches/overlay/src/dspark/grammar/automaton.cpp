@@ -39,6 +39,10 @@ bool grammar_automaton::is_full() const {
     return bytes > TABLE_BYTES;
 }
 
+bool grammar_automaton::is_half_full() const {
+    return bytes > TABLE_BYTES / 2;
+}
+
 bool grammar_automaton::can_end(state_id state) const {
     return state != DEAD && states[state].members->front() == EMPTY;
 }
@@ -240,7 +244,7 @@ grammar_automaton::state_id grammar_automaton::copy_of(const grammar_automaton &
             copies[stack] = pushed(top.position, top.n_repeats, copies[top.below]);
         }
     }
-    if (bytes > TABLE_BYTES / 2) {
+    if (is_half_full()) {
         refuse_ambiguity();
     }
     for (stack_id & stack : members) {

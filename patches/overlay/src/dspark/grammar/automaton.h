@@ -31,6 +31,7 @@ class grammar_automaton {
 
     bool can_end(state_id state) const;
     bool is_full() const;
+    bool is_half_full() const;
 
     void renew_budget() { work = 0; }
 

@@ -45,13 +45,13 @@ struct grammar_triggers {
         words.push_back(word);
     }
 
-    size_t find(const std::string & text, size_t n_old) const {
+    size_t find(const std::string & text, size_t n_old, bool with_patterns) const {
         size_t start = std::string::npos;
         for (const std::string & word : words) {
             start = std::min(start, text.find(word, n_old - std::min(n_old, word.size())));
         }
-        for (const auto & pattern : patterns) {
-            start = std::min(start, pattern.find(text));
+        for (size_t i = 0; with_patterns && i < patterns.size(); i++) {
+            start = std::min(start, patterns[i].find(text));
         }
         return start;
     }
@@ -102,7 +102,7 @@ class grammar_sampler {
         }
         waiting_tokens.emplace_back(token, waiting_text.size());
         waiting_text += piece;
-        const size_t start = triggers->find(waiting_text, waiting_tokens.back().second);
+        const size_t start = triggers->find(waiting_text, waiting_tokens.back().second, !is_mirror);
         if (start == std::string::npos) {
             return;
         }
@@ -116,6 +116,36 @@ class grammar_sampler {
         waiting_text.clear();
     }
 
+    grammar_sampler mirrored(const grammar_sampler * earlier) const {
+        const bool can_reuse =
+            earlier && earlier->automaton->grammar == automaton->grammar && !earlier->automaton->is_half_full();
+
+        grammar_sampler mirror = *this;
+        mirror.is_mirror       = true;
+        mirror.automaton = can_reuse ? earlier->automaton : std::make_shared<grammar_automaton>(automaton->grammar);
+        mirror.automaton->renew_budget();
+        mirror.place.state = mirror.automaton->copy_of(*automaton, place.state);
+        return mirror;
+    }
+
+    std::string next_bytes(size_t most) const {
+        std::string bytes;
+        for (int byte = 1; byte < 256 && bytes.size() <= most && !is_waiting && !can_end(); byte++) {
+            // the first way finds no new states
+            if (place.n_missing == 0 && byte < 0x80 ? automaton->allows_any(place.state, byte, byte) :
+                                                      after_byte(place, byte).state != DEAD) {
+                bytes += static_cast<char>(byte);
+            }
+        }
+        return bytes;
+    }
+
+    bool follow_byte(uint8_t byte) {
+        const grammar_place next = after_byte(place, byte);
+        place                    = next.state == DEAD ? place : next;
+        return next.state != DEAD;
+    }
+
   private:
     void begin_token() {
         if (automaton->is_full()) {
@@ -123,7 +153,10 @@ class grammar_sampler {
             place.state = fresh->copy_of(*automaton, place.state);
             automaton   = fresh;
         }
-        automaton->renew_budget();
+        // a mirror has one budget for a whole round
+        if (!is_mirror) {
+            automaton->renew_budget();
+        }
     }
 
     // Only valid UTF-8 gets through, and only the start of a character that could be finished.
@@ -199,6 +232,7 @@ class grammar_sampler {
     const llama_vocab *                vocab;
     std::shared_ptr<grammar_automaton> automaton;
     grammar_place                      place;
+    bool                               is_mirror = false;
 
     std::shared_ptr<const grammar_triggers>     triggers;  // none unless the grammar is lazy
     bool                                        is_waiting = false;
@@ -252,6 +286,33 @@ llama_sampler * make_grammar_sampler(const llama_vocab *              vocab,
         }
     }
     return wrapped(grammar_sampler(vocab, gbnf::parse(vocab, grammar), triggers));
+}
+
+llama_sampler * mirror_grammar(const llama_sampler * original, const llama_sampler * earlier) {
+    if (std::string_view(llama_sampler_name(original)) != "grammar") {
+        return nullptr;
+    }
+    try {
+        return wrapped(grammar_of(original).mirrored(earlier ? &grammar_of(earlier) : nullptr));
+    } catch (const std::invalid_argument &) {
+        return nullptr;
+    }
+}
+
+std::string next_bytes(const llama_sampler * grammar, size_t most) {
+    try {
+        return grammar_of(grammar).next_bytes(most);
+    } catch (const std::invalid_argument &) {
+        return "";
+    }
+}
+
+bool follow_byte(llama_sampler * grammar, char byte) {
+    try {
+        return grammar_of(grammar).follow_byte(byte);
+    } catch (const std::invalid_argument &) {
+        return false;
+    }
 }
 
 std::vector<std::pair<uint32_t, uint32_t>> unicode_ranges(uint16_t categories) {

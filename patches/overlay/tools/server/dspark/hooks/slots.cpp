@@ -20,7 +20,11 @@ struct loaded_model {
         prompts(table, context, params),
         loops(table.slots.size()),
         runners(hooks::runners_of(table.speculative)),
-        vocab(llama_model_get_vocab(llama_get_model(table.target))) {}
+        vocab(llama_model_get_vocab(llama_get_model(table.target))) {
+        for (round_runner * runner : runners) {
+            runner->attach(table.target);
+        }
+    }
 
     slot & operator[](int id) const { return *table.slots[id]; }
 
