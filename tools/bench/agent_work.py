@@ -111,7 +111,9 @@ def schemas(race: Race) -> None:
 
 
 def edits(race: Race) -> None:
-    race.gain("A file with one name changed", [renaming(edit) for edit in INPUTS["edits"]])
+    plain, drafted = race.run([renaming(edit) for edit in INPUTS["edits"]], (race.plain, {}), (race.drafted, {}))
+    obeyed = [edit["new"] in text for edit, text in zip(INPUTS["edits"], plain.texts, strict=True)]
+    report(f"A file with one name changed ({sum(obeyed)} of {len(obeyed)} obeyed)", plain, drafted)
 
 
 def escapes(race: Race) -> None:
@@ -142,7 +144,7 @@ def racing(launch: Launch, temperature: float) -> Iterator[Race]:
     drafted = server_command(replace(launch, extra=("--draft-costs", "")))
     with run_server(plain) as first, run_server(drafted) as second:
         race = Race(first.client, second.client, temperature)
-        race.run([asking("Hi", 1)], (race.plain, {}), (race.drafted, {}))
+        race.run([asking("Hi", 2, ignore_eos=True)], (race.plain, {}), (race.drafted, {}))
         yield race
 
 
