@@ -93,7 +93,7 @@ def test_the_largest_products_do_not_overflow(load, variant, kind):
 @pytest.mark.parametrize(("variant", "kind"), PRODUCTS)
 def test_products_do_not_depend_on_the_batch_or_the_threads(load, variant, kind):
     rng = np.random.default_rng(1)
-    rows, inputs = random_rows(rng, kind, 49, 768), rng.normal(size=(43, 768)).astype(np.float32)
+    rows, inputs = random_rows(rng, kind, 49, 768), rng.normal(size=(75, 768)).astype(np.float32)
     together = multiply(load(variant), kind, rows, inputs)  # enough tokens for the weights to be unpacked first
     for size in range(1, 10):
         part = slice(size, 2 * size)
