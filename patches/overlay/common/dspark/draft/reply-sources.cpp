@@ -33,8 +33,9 @@ token_list vocabulary_spelling::tokenize(std::string_view text) const {
 reply_sources::reply_sources(const reply_facts &         facts,
                              const token_list &          prompt,
                              const vocabulary_spelling & spelling,
-                             reply_memory &              memory) :
-    rules(facts.sampler, *facts.sampling),
+                             reply_memory &              memory,
+                             penalty_record &            penalties) :
+    rules(facts.sampler, *facts.sampling, penalties),
     spelling(spelling),
     memory(memory),
     may_reuse(facts.may_reuse),

@@ -29,10 +29,14 @@ class reply_sources {
     reply_sources(const reply_facts &         facts,
                   const token_list &          prompt,
                   const vocabulary_spelling & spelling,
-                  reply_memory &              memory);
+                  reply_memory &              memory,
+                  penalty_record &            penalties);
 
     // A token of the reply.
-    void add(int32_t token) { written.tokens.push_back(token); }
+    void add(int32_t token) {
+        written.tokens.push_back(token);
+        rules.note(token);
+    }
 
     // Lookup alone, or all sources. They last for this round, in which the text is `before` and then `last`.
     free_sources lookup_only(const token_list & before, int32_t last);

@@ -117,7 +117,7 @@ void round_runner::follow(llama_seq_id seq, const common_speculative_draft_param
     const int            n_new  = request.pos0 - std::exchange(s.scored_to, request.pos0);
 
     if (!s.sources || n_new < 1 || n_new > std::min<int>(longest, before.size()) + 1) {
-        s.sources.emplace(s.facts, before, *spelling, memories[s.facts.owner]);
+        s.sources.emplace(s.facts, before, *spelling, memories[s.facts.owner], penalties);
         s.sources->add(request.id_last);
         scheduler.begin(seq);
     } else {

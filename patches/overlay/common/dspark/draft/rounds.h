@@ -68,6 +68,7 @@ class round_runner {
     std::optional<vocabulary_spelling>  spelling;
     round_scheduler                     scheduler;
     std::map<std::string, reply_memory> memories;  // by owner
+    penalty_record                      penalties;
     std::vector<sequence>               sequences;
 
     // of this round

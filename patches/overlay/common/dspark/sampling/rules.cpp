@@ -14,6 +14,7 @@ namespace dspark {
 namespace {
 
 constexpr size_t MOST_FAVOURED = 64;
+constexpr int    MOST_LEAD     = 8;
 
 void apply_to(llama_sampler * sampler, std::vector<llama_token_data> & candidates) {
     llama_token_data_array array = { candidates.data(), candidates.size(), -1, false };
@@ -41,7 +42,9 @@ llama_sampler * draft_rules::follower::after(const tokens & proposed) {
     return copy.get();
 }
 
-draft_rules::draft_rules(common_sampler * sampler, const common_params_sampling & params) : sampler(sampler) {
+draft_rules::draft_rules(common_sampler * sampler, const common_params_sampling & params, penalty_record & record) :
+    sampler(sampler),
+    record(record) {
     for (const llama_logit_bias & bias : params.logit_bias) {
         biases[bias.token] += bias.bias;
         if (bias.bias > 0.0f && favoured.size() < MOST_FAVOURED) {
@@ -50,7 +53,19 @@ draft_rules::draft_rules(common_sampler * sampler, const common_params_sampling 
     }
 }
 
+void draft_rules::note(llama_token token) {
+    for (const trial & tried : trials) {
+        if (tried.after == drawn) {
+            const int lead   = record.full_lead + (token == tried.by_full) - (token == tried.by_half);
+            record.full_lead = std::clamp(lead, -MOST_LEAD, MOST_LEAD);
+        }
+    }
+    drawn.push_back(token);
+}
+
 void draft_rules::begin_round() {
+    trials.clear();
+    drawn.clear();
     penalties.clear();
     llama_sampler * chain = common_sampler_get(sampler);
     for (int i = 0; i < llama_sampler_chain_n(chain); ++i) {
@@ -116,16 +131,19 @@ void draft_rules::add_favoured(std::vector<llama_token_data> & candidates, const
     }
 }
 
-void draft_rules::adjust(const tokens & proposed, std::vector<llama_token_data> & candidates) {
+void draft_rules::add_biases(std::vector<llama_token_data> & candidates) const {
     for (size_t i = 0; i < candidates.size() && !biases.empty(); ++i) {
         if (const auto bias = biases.find(candidates[i].id); bias != biases.end()) {
             candidates[i].logit += bias->second;
         }
     }
+    drop_impossible(candidates);
+}
+
+void draft_rules::penalise(const tokens & proposed, std::vector<llama_token_data> & candidates) {
     for (follower & penalty : penalties) {
         apply_to(penalty.after(proposed), candidates);
     }
-    drop_impossible(candidates);
 }
 
 // As the target does it: a first draw that ignores the grammar, and if that is rejected, a second with new noise.
@@ -144,10 +162,29 @@ draw_guess draft_rules::guess_adjusted(const tokens & proposed, std::vector<llam
     return guess_among(candidates, draw);
 }
 
+draw_guess draft_rules::guess_biased(const tokens & proposed, std::vector<llama_token_data> & candidates) {
+    if (penalties.empty()) {
+        return guess_adjusted(proposed, candidates);
+    }
+    std::vector<llama_token_data> full = candidates;
+    penalise(proposed, full);
+    for (size_t i = 0; i < candidates.size(); ++i) {
+        candidates[i].logit = (candidates[i].logit + full[i].logit) / 2;
+    }
+    drop_impossible(full);
+    drop_impossible(candidates);
+
+    const draw_guess by_full = guess_adjusted(proposed, full), by_half = guess_adjusted(proposed, candidates);
+    if (by_full.token != by_half.token) {
+        trials.push_back({ proposed, by_full.token, by_half.token });
+    }
+    return record.full_lead > 0 ? by_full : by_half;
+}
+
 draw_guess draft_rules::guess(const tokens & proposed, std::vector<llama_token_data> & candidates) {
     add_favoured(candidates, nullptr, 0);
-    adjust(proposed, candidates);
-    return guess_adjusted(proposed, candidates);
+    add_biases(candidates);
+    return guess_biased(proposed, candidates);
 }
 
 draw_guess draft_rules::guess(const tokens & proposed, const float * logits, int n_vocab) {
@@ -157,8 +194,8 @@ draw_guess draft_rules::guess(const tokens & proposed, const float * logits, int
         return {};
     }
     add_favoured(gathered, logits, n_vocab);
-    adjust(proposed, gathered);
-    if (const draw_guess found = guess_adjusted(proposed, gathered); found.token != LLAMA_TOKEN_NULL) {
+    add_biases(gathered);
+    if (const draw_guess found = guess_biased(proposed, gathered); found.token != LLAMA_TOKEN_NULL) {
         return found;
     }
 
@@ -168,7 +205,9 @@ draw_guess draft_rules::guess(const tokens & proposed, const float * logits, int
         gathered[token] = { token, logits[token], 0.0f };
     }
     keep_allowed(proposed, gathered);
-    adjust(proposed, gathered);
+    add_biases(gathered);
+    penalise(proposed, gathered);
+    drop_impossible(gathered);
     return guess_among(gathered, draw, grammar.original != nullptr);
 }
 
