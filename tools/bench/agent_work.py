@@ -33,6 +33,8 @@ Request = dict[str, Any]
 
 INPUTS = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 PENALTIES = {"repeat_penalty": 1.1, "presence_penalty": 0.5}
+REJECT_ALL = ("--spec-synth-rates", "0,0,0,0,0,0,0")
+"""Otherwise lookup and the shared noise foresee a few of the twin's tokens."""
 REMEMBERED = {"cache_prompt": True}
 
 
@@ -41,7 +43,7 @@ def asking(text: str, tokens: int, **fields: object) -> Request:
 
 
 def json_with(types: dict[str, str]) -> dict[str, object]:
-    schema = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
+    schema: Request = {"type": "object", "properties": {key: {"type": kind} for key, kind in types.items()}}
     schema |= {"required": list(types), "additionalProperties": False}
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
@@ -139,9 +141,9 @@ ROWS: dict[str, Callable[[Race], None]] = {"problems": problems, "schema": schem
 
 
 @contextmanager
-def racing(launch: Launch, temperature: float) -> Iterator[Race]:
+def racing(launch: Launch, temperature: float, *flags: str) -> Iterator[Race]:
     plain = server_command(replace(launch, draft=None, lookup=False))
-    drafted = server_command(replace(launch, extra=("--draft-costs", "")))
+    drafted = server_command(replace(launch, extra=("--draft-costs", "", *flags)))
     with run_server(plain) as first, run_server(drafted) as second:
         race = Race(first.client, second.client, temperature)
         race.run([asking("Hi", 2, ignore_eos=True)], (race.plain, {}), (race.drafted, {}))
@@ -164,10 +166,9 @@ def main() -> None:
         with racing(launch, temperature) as race:
             for row in arguments.rows:
                 ROWS[row](race)
-        # A greedy twin repeats itself, which lookup would foresee.
-        if arguments.twin and temperature > 0:
+        if arguments.twin and temperature == arguments.temperatures[-1]:
             twin = Launch("twin", *write_twin(arguments.twin, False, TARGET.layers), engine=launch.engine)
-            with racing(twin, temperature) as race:
+            with racing(twin, temperature, *REJECT_ALL) as race:
                 useless_draft(race)
 
 
