@@ -35,6 +35,14 @@ def test_a_phrase_that_we_look_for_is_upstreams(patched, phrase, ours, theirs):
     assert phrase in text_of(patched / theirs)
 
 
+def test_every_marker_that_upstream_looks_for_has_a_bracket(patched):
+    """possible_markers() shows its searches no other ordinary token."""
+    searches = text_of(patched / "src/llama-vocab.cpp").partition("possible_markers(")[2].partition("\n    }\n")[0]
+    markers = re.findall(r'(?:t\.first == |token_to_id\.count\()"(.*?)"', searches)
+    assert len(markers) > 50
+    assert not [marker for marker in markers if not re.search(r"[<\[]", marker)]
+
+
 def test_every_reworded_error_is_listed(patched):
     table = text_of(patched / ERRORS).partition("std::string reworded(")[2].partition("})")[0]
     reworded = re.findall(r'\{ "(.*?)",', table)

@@ -3,9 +3,12 @@
 
 #include "llama.h"
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 class llama_kv_cells;
@@ -35,6 +38,15 @@ struct text_part {
     size_t      offset;
     size_t      length;
     llama_token token = LLAMA_TOKEN_NULL;
+};
+
+struct bare_vocabulary {
+    uint32_t n_tokens;
+    uint32_t mask;
+};
+
+struct named_tokens : std::vector<std::pair<std::string, llama_token>> {
+    size_t count(const std::string & text) const;
 };
 
 namespace hooks {
@@ -69,13 +81,14 @@ bool is_last_layer_read(const llm_graph_context & graph);
 
 // Returns what goes on from layer `il`, which after the last one is the rows with logits.
 ggml_tensor * after_layer(const llm_graph_context & graph,
+                          const llama_model &       model,
                           int                       il,
                           ggml_tensor *             output,
                           ggml_tensor *             ffn_inp,
                           ggml_tensor *             out_ids);
 
 // What a BERT model adds to each token's embedding.
-ggml_tensor * token_types(const llm_graph_context & graph, ggml_tensor * first_row);
+ggml_tensor * token_types(const llm_graph_context & graph, const llama_model & model, ggml_tensor * first_row);
 
 // For a draft whose heads the drafter has taken, once it has its hidden states. False if it needs logits.
 bool build_shortlist(llm_graph_context & graph);
@@ -86,6 +99,13 @@ void build_device_markov(llm_graph_context & graph);
 //
 // Tokenizing, in tokenizer/
 //
+
+// All that a DSpark draft needs of its vocabulary, since it never sees text. Nothing for another model.
+std::optional<bare_vocabulary> draft_vocabulary(llama_model_loader & loader);
+
+// The tokens that llama.cpp's searches for markers such as <|im_end|> could match, in the map's order.
+named_tokens possible_markers(const std::unordered_map<std::string, llama_token> & ids,
+                              const std::function<bool(llama_token)> &             is_control);
 
 // Cuts a text at its special tokens, which are listed longest first.
 std::vector<text_part> split_at_special_tokens(const llama_vocab &              vocab,

@@ -1,5 +1,7 @@
 #include "feature-cache.h"
 
+#include "../src/llama-ext.h"
+
 #include <algorithm>
 
 namespace dspark {

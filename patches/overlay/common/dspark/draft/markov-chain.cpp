@@ -1,6 +1,7 @@
 #include "markov-chain.h"
 
 #include "../src/dspark/draft/leaders.h"
+#include "../src/llama-ext.h"
 #include "dspark/sampling/noise.h"
 #include "ggml-backend.h"
 

@@ -32,6 +32,16 @@ struct scheduled_draft final : public common_speculative_impl {
     void accept(llama_seq_id, uint16_t, bool) override {}
 };
 
+// The rows of logits that a target needs, if its draft model writes `n_draft` tokens.
+int64_t outputs_per_request(int32_t n_draft) {
+    return 1 + (n_draft > 0 ? std::max(n_draft, MAX_DRAFT_LENGTH) : 0);
+}
+
+// Requests that run at once share the length of one long step.
+int64_t outputs_in_all(int64_t n_requests, int32_t n_draft) {
+    return std::max(n_requests * (1 + std::max(0, n_draft)), outputs_per_request(n_draft) + n_requests - 1);
+}
+
 // Null for a kind of draft that keeps llama.cpp's own path.
 std::unique_ptr<common_speculative_impl> make_scheduled_draft(common_speculative_type           type,
                                                               const common_params_speculative & params,

@@ -119,7 +119,7 @@ std::string rule_of(const common_chat_schema & node, grammar_writer & writer) {
     const origin & from = dynamic_cast<const origin &>(node);
     return from.whole ? writer.value(*from.whole) :
            from.part  ? writer.value(*from.part) :
-                        writer.any_of(node.as<common_chat_schema_enum>().values);
+                        writer.any_of(dynamic_cast<const common_chat_schema_enum &>(node).values);
 }
 
 }  // namespace dspark

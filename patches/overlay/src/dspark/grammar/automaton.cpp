@@ -8,9 +8,9 @@ namespace dspark {
 
 namespace {
 
-constexpr size_t MAX_WORK    = 4'000'000;  // for one token
-constexpr size_t MAX_STACKS  = 100'000;    // in one state
-constexpr size_t TABLE_BYTES = 32 << 20;   // beyond this, the next token starts with new tables
+constexpr size_t MAX_WORK         = 4'000'000;  // for one token
+constexpr size_t MAX_STACKS       = 100'000;    // in one state
+constexpr size_t MOST_TABLE_BYTES = 32 << 20;   // beyond this, the next token starts with new tables
 
 [[noreturn]] void refuse_ambiguity() {
     throw std::invalid_argument(
@@ -36,11 +36,11 @@ void grammar_automaton::spend(size_t n_steps, size_t n_bytes) {
 }
 
 bool grammar_automaton::is_full() const {
-    return bytes > TABLE_BYTES;
+    return bytes > MOST_TABLE_BYTES;
 }
 
 bool grammar_automaton::is_half_full() const {
-    return bytes > TABLE_BYTES / 2;
+    return bytes > MOST_TABLE_BYTES / 2;
 }
 
 bool grammar_automaton::can_end(state_id state) const {

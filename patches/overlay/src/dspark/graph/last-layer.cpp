@@ -13,6 +13,7 @@ bool is_last_layer_read(const llm_graph_context & graph) {
 // feed-forward block. A GPU rounds a few rows differently from many, so those rows are computed again on their own, and
 // the logits are the same as without a draft.
 ggml_tensor * after_layer(const llm_graph_context & graph,
+                          const llama_model &       model,
                           int                       il,
                           ggml_tensor *             output,
                           ggml_tensor *             ffn_inp,
@@ -22,7 +23,7 @@ ggml_tensor * after_layer(const llm_graph_context & graph,
     }
     graph.res->t_layer_inp[graph.n_layer] = output;
 
-    const llama_layer & last = graph.model.layers[il];
+    const llama_layer & last = model.layers[il];
     if (!out_ids || graph.n_outputs >= graph.n_tokens || last.ffn_gate_inp) {
         return out_ids ? ggml_get_rows(graph.ctx0, output, out_ids) : output;
     }

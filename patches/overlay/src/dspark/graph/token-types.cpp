@@ -37,8 +37,7 @@ class token_types_input : public llm_graph_input_i {
 };
 
 // Other models, RoBERTa's rerankers among them, take `first_row` for every token.
-ggml_tensor * hooks::token_types(const llm_graph_context & graph, ggml_tensor * first_row) {
-    const llama_model & model = graph.model;
+ggml_tensor * hooks::token_types(const llm_graph_context & graph, const llama_model & model, ggml_tensor * first_row) {
     if (graph.pooling_type != LLAMA_POOLING_TYPE_RANK || model.arch != LLM_ARCH_BERT || model.type_embd->ne[1] < 2 ||
         model.vocab.get_type() != LLAMA_VOCAB_TYPE_WPM) {
         return first_row;

@@ -5,7 +5,7 @@
 #include "dspark/hooks.h"
 #include "dspark/prompt/chat-rules.h"
 #include "dspark/prompt/message-marks.h"
-#include "dspark/prompt/own-spelling.h"
+#include "dspark/slots/own-spelling.h"
 #include "server-http.h"
 #include "server-task.h"
 

@@ -3,11 +3,11 @@
 #include "dspark/guards/model-files.h"
 #include "dspark/hooks.h"
 #include "dspark/prompt/chat-rules.h"
-#include "dspark/prompt/own-spelling.h"
 #include "dspark/reply/ending.h"
 #include "dspark/reply/loop.h"
 #include "dspark/reply/stop-strings.h"
 #include "dspark/slots/kept-prompts.h"
+#include "dspark/slots/own-spelling.h"
 
 #include <algorithm>
 

@@ -81,6 +81,14 @@ void server_hooks::set_up_routes(server_http_context & http,
         routes.post_slots =
             with_stamped_files(routes.post_slots, params, [this, &params] { return current_store(params); });
     }
+    if (is_router && params.dspark.models_fixed) {
+        // The first handler of a route wins, so these hide those that download and delete.
+        const auto unknown = [](const server_http_req &) {
+            return apis::json_response(apis::error_object(apis::error_of(404, "File Not Found")), 404);
+        };
+        http.post("/models", unknown);
+        http.del("/models", unknown);
+    }
     apis::set_up_routes(http, routes, params, catching);
 }
 

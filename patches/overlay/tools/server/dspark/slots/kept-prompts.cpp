@@ -1,6 +1,6 @@
 #include "kept-prompts.h"
 
-#include "dspark/prompt/own-spelling.h"
+#include "own-spelling.h"
 
 #include <algorithm>
 

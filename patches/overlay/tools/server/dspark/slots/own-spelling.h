@@ -4,7 +4,7 @@
 // there on, all of it would be computed again.
 #pragma once
 
-#include "dspark/slots/prompt-store.h"
+#include "prompt-store.h"
 #include "server-task.h"
 
 #include <map>
