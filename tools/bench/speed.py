@@ -116,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--json", type=Path, help="write the results here too")
-    parser.add_argument("--rival", type=Path, help="also time the build of dspark's engine in this folder")
+    parser.add_argument("--rival", type=Path, help="also time the build of dspark's engine in this folder, with F16")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--layers", type=int, default=TARGET.layers)
@@ -141,7 +141,7 @@ def main() -> None:
         commands["every token accepted"] = server_command(always)
         commands[VENDORS_PAIR] = server_command(vendors)
         if arguments.rival:
-            rival = replace(plain, engine=arguments.rival.absolute())
+            rival = replace(plain, engine=arguments.rival.absolute(), kv_type=KvType.f16)
             drafted = replace(rival, draft=draft, extra=(RATES, ACCEPTANCE["4.05"]))
             commands |= {"rival, no draft": server_command(rival), "rival, draft at 4.05": server_command(drafted)}
 
