@@ -28,14 +28,22 @@ SPIN = "import sys, threading, os\nthreading.Thread(target=lambda: (sys.stdin.re
 """Ends with its standard input, so that it cannot outlive this program."""
 
 
+def keep_on(processors: list[int] | None = None) -> list[int]:
+    """Returns the processors that this program could use until now."""
+    if sys.platform == "darwin":
+        raise SystemExit("This needs a system that can keep a program on certain processors: Linux or Windows.")
+    allowed = psutil.Process().cpu_affinity()
+    psutil.Process().cpu_affinity(processors or allowed)
+    return allowed
+
+
 @contextmanager
 def children_on(processors: list[int]) -> Iterator[None]:
-    allowed = psutil.Process().cpu_affinity()
-    psutil.Process().cpu_affinity(processors)
+    allowed = keep_on(processors)
     try:
         yield
     finally:
-        psutil.Process().cpu_affinity(allowed)
+        keep_on(allowed)
 
 
 def timings(client: Client, prompt_tokens: int, reply_tokens: int) -> dict[str, float]:
@@ -69,8 +77,8 @@ def main() -> None:
     parser.add_argument("--rival", type=Path, help="also time two threads of the engine in this folder")
     arguments = parser.parse_args()
 
-    if sys.platform == "darwin" or len(allowed := psutil.Process().cpu_affinity()) < 2:
-        raise SystemExit("This needs two processors, and a system that can keep a program on them: Linux or Windows.")
+    if len(allowed := keep_on()) < 2:
+        raise SystemExit("This needs two processors.")
     free, busy = arguments.processors or (allowed[0], allowed[-1])
     model, engine = write_twin(arguments.folder, False, TARGET.layers)[0], build(reporter=REPORTER)
     servers = {FREE: (engine, [free]), BUSY: (engine, [busy]), BOTH: (engine, [free, busy])}

@@ -73,6 +73,13 @@ def random_inputs(n_tokens, width):
     return inputs.astype(np.float32)
 
 
+def product_on(cpu, kind, rows, inputs):
+    """With the same weights as Q8_0, for which every CPU rounds 32 neighbouring inputs together, as a GPU does."""
+    if bits := BY_NAME[kind].bits:
+        kind, rows = "q8_0", blocks.pack_q8_0(blocks.unpack(rows, bits))
+    return cpu(ggml_graphs.product, kind, rows, inputs)
+
+
 def assert_close(actual, expected):
     """An input that lies between two 8-bit codes may round either way, which moves a sum by less than this."""
     np.testing.assert_allclose(actual, expected, atol=2e-3 * np.abs(expected).mean(), equal_nan=False)
@@ -89,7 +96,7 @@ def assert_near(actual, expected):
 )
 def test_products_match_the_cpu(device, cpu, kind, n_rows, width):
     rows, inputs = random_rows(kind, n_rows, width), random_inputs(max(TOKENS), width)
-    expected = cpu(ggml_graphs.product, kind, rows, inputs)
+    expected = product_on(cpu, kind, rows, inputs)
     for n_tokens in TOKENS:
         assert_close(device.run(ggml_graphs.product, kind, rows, inputs[:n_tokens]), expected[:n_tokens])
 
@@ -99,7 +106,7 @@ def test_a_small_batch_gives_each_token_the_bits_that_it_gets_alone(device, cpu,
     width = 2048 if BY_NAME[kind].bits else 576
     rows, inputs = random_rows(kind, 21, width), random_inputs(SMALL_BATCH, width)
     alone = np.concatenate([device.run(ggml_graphs.product, kind, rows, token[None]) for token in inputs])
-    assert_close(alone, cpu(ggml_graphs.product, kind, rows, inputs))
+    assert_close(alone, product_on(cpu, kind, rows, inputs))
     for n_tokens in (2, 7, 8, 9, SMALL_BATCH):
         assert (device.run(ggml_graphs.product, kind, rows, inputs[:n_tokens]) == alone[:n_tokens]).all()
 
@@ -198,7 +205,7 @@ def test_a_matrix_that_is_too_large_for_one_buffer(device, cpu, kind):
     n_rows = 5301 if device.variant == "emulated" else 130560
     rows = np.resize(random_rows(kind, 997, 2048), (n_rows, BY_NAME[kind].row_bytes(2048)))
     inputs, ids = random_inputs(2, 2048), np.arange(n_rows - 1, 0, -n_rows // 9, dtype=np.int32)
-    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), cpu(ggml_graphs.product, kind, rows, inputs))
+    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), product_on(cpu, kind, rows, inputs))
     assert (device.run(ggml_graphs.look_up, kind, rows, ids) == BY_NAME[kind].decode(rows[ids])).all()
 
 
@@ -210,7 +217,7 @@ def test_logits_that_are_too_large_for_one_buffer(device, cpu, kind):
         np.resize(random_rows(kind, 997, 256), (n_rows, BY_NAME[kind].row_bytes(256))),
         random_inputs(n_tokens, 256),
     )
-    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), cpu(ggml_graphs.product, kind, rows, inputs))
+    assert_close(device.run(ggml_graphs.product, kind, rows, inputs), product_on(cpu, kind, rows, inputs))
 
 
 def test_the_variant_is_the_one_that_ran(device):

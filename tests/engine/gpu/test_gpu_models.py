@@ -112,7 +112,7 @@ def test_the_chain_on_the_device_drafts_what_the_hosts_would(serve, small, gpu, 
     for candidates in (1024, 0):  # any number but the default goes to the host
         flags = ("--verbose", "--draft-candidates", candidates)
         with serve(small.target, small.draft, *flags, draft_length="7", gpu=gpu) as server:
-            count = server.complete(PROMPT[:20], 20, ignore_eos=True, **settings)["timings"]["draft_n"]
+            count = server.complete(PROMPT[:20], 20, **settings)["timings"]["draft_n"]
             rows = wait_for(lambda: len(found := DRAFTED.findall(server.log)) >= count and found)  # noqa: B023
         drafts.append(np.array(rows, float))
     assert len(drafts[0]) >= 20
