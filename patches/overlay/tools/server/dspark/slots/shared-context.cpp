@@ -37,17 +37,26 @@ int shared_context::cells_in_use() const {
     return total;
 }
 
+// A slot that has just started still holds what its last request left, and a stored prompt could not be loaded there.
+int shared_context::cells_taken() const {
+    int total = cells_in_use();
+    for (const auto & each : table.slots) {
+        total += each->state() == slot::READING ? std::max(0, each->prompt.n_tokens() - cells_of(*each)) : 0;
+    }
+    return total;
+}
+
 // With some to spare, or a request would be parked as soon as it runs.
 bool shared_context::has_room(int n_cells) const {
     constexpr int SPARE = 64;
 
-    const int used = cells_in_use();
+    const int used = cells_taken();
     return !table.params.kv_unified || used == 0 || used + n_cells + SPARE <= table.n_cells;
 }
 
 bool shared_context::free_cells(int n_cells) const {
     const auto n_held = [&] {
-        int total = cells_in_use();
+        int total = cells_taken();
         for (const auto & each : table.slots) {
             total += each->is_running() ? 0 : each->prompt.n_tokens();
         }

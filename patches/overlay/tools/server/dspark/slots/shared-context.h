@@ -38,6 +38,7 @@ class shared_context {
 
     int  cells_of(const slot & running) const;
     int  cells_in_use() const;
+    int  cells_taken() const;
     bool has_room(int n_cells) const;
     bool could_fit(const server_task & task) const;
     bool lacks_room(const server_task & task) const;
