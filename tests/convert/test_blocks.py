@@ -65,11 +65,9 @@ def test_quantizing_a_constant_group(constant):
 def test_python_and_c_agree_on_the_ids():
     series = "".join(patch.read_text() for patch in (ROOT / "patches/series").iterdir())
     ids = {name: int(value) for name, value in re.findall(r"^\+\s+(\w+_DSPARK_W\d) += (\d+)", series, re.MULTILINE)}
-    assert ids == {
-        "GGML_TYPE_DSPARK_W4": W4.type_id,
-        "GGML_TYPE_DSPARK_W6": W6.type_id,
-        "LLAMA_FTYPE_MOSTLY_DSPARK_W4": FILE_TYPES["w4"],
-    }
+    assert ids == {"GGML_TYPE_DSPARK_W4": W4.type_id, "GGML_TYPE_DSPARK_W6": W6.type_id}
+    hooks = (ROOT / "patches/overlay/src/dspark/hooks.h").read_text()
+    assert f"FILE_TYPE_W4 = static_cast<llama_ftype>({FILE_TYPES['w4']});" in hooks
 
 
 def output_error(rounded, values, samples):

@@ -1,6 +1,7 @@
 """The rivals' architectures, tokenizers and drafts, against transformers."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -149,10 +150,14 @@ def test_drafts_match_an_independent_forward_pass(serve, pair, monkeypatch):
     with serve(*pair.exact, "--verbose", draft_length="7", threads=1) as server:
         reply = server.complete(PROMPT, 16, grammar="root ::= [ -~]{200}")  # --verbose fails on broken UTF-8
         rounds = drafted_rounds(server, reply)
+    tokenizer = Tokenizer.from_file(str(pair.root / "target/tokenizer.json"))
+    texts = [tokenizer.decode([token], skip_special_tokens=False) for token in range(tiny.VOCAB)]
+    banned = [token for token, text in enumerate(texts) if not re.fullmatch("[ -~]+", text)]
+    banned += [token for token, text in enumerate(texts) if text in ("</s>", "<|im_end|>")]  # they end a reply
     assert len(rounds) >= 5
     tokens, weights = PROMPT + reply["tokens"], {name: w.numpy() for name, w in pair.model.state_dict().items()}
     for position, drafted in rounds.items():
-        expected = draft_reference.propose(weights, pair.draft_weights, tokens[:position])
+        expected = draft_reference.propose(weights, pair.draft_weights, tokens[:position], banned=banned)
         np.testing.assert_allclose(drafted, expected[:7], atol=0.02)
 
 

@@ -64,7 +64,8 @@ def fake_drivers(tmp_path, monkeypatch):
 
 
 def prepared(small, backend=Backend.auto, context=256, **settings):
-    return prepare(RunSettings(str(small.target), str(small.draft), ctx=context, backend=backend), REPORTER, **settings)
+    run = RunSettings(str(small.target), draft=str(small.draft), ctx=context, backend=backend)
+    return prepare(run, REPORTER, **settings)
 
 
 def test_auto_never_takes_a_rasteriser(gpu, small):

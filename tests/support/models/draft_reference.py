@@ -52,10 +52,11 @@ def target_features(target, tokens):
     return np.concatenate([outputs[tap] for tap in tiny.TAPS], axis=1)
 
 
-def propose(target, draft, tokens, seen=slice(None)):
+def propose(target, draft, tokens, seen=slice(None), banned=()):
     """For each row: its token, its confidence as a logit, and the logit of its token against all others.
 
-    The last of `tokens` is the newest, which the target has not yet run. The draft sees the positions `seen`.
+    The last of `tokens` is the newest, which the target has not yet run. The draft sees the positions `seen`,
+    and proposes no token of `banned`.
     """
     plain = {name.removesuffix(".weight"): np.float64(weights) for name, weights in draft.items()}
     context = norm(target_features(target, tokens[:-1]) @ plain["fc"].T, plain["hidden_norm"])[seen]
@@ -76,6 +77,7 @@ def propose(target, draft, tokens, seen=slice(None)):
     for hidden in norm(x, plain["norm"]):
         state = plain["markov_head.markov_w1"][previous]
         logits = np.float64(target["lm_head.weight"]) @ hidden + plain["markov_head.markov_w2"] @ state
+        logits[list(banned)] = -np.inf
         confidence = (
             plain["confidence_head.proj"][0] @ np.concatenate([hidden, state]) + plain["confidence_head.proj.bias"][0]
         )
