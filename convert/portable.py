@@ -18,7 +18,7 @@ class _Repacked(StoredWeights):
     def encode(self, rows: slice, encoding: Encoding) -> Bytes:
         if not self.encoding.bits:
             return super().encode(rows, encoding)
-        return encoding.repack(blocks.unpack(self._data[rows], self.encoding.bits))
+        return encoding.repack(blocks.unpack(self.stored(rows), self.encoding.bits))
 
 
 def write_stock_copy(source: Path, output: Path, file_type: str, reporter: Reporter) -> None:

@@ -28,7 +28,6 @@ class StoredWeights(GgufWeights):
         if not stored.shape or 0 in stored.shape or stored.shape[-1] % encoding.block:
             raise DsparkError(f"{name} in {path} has an impossible shape.", "Download or convert it again.")
         super().__init__(path, name, stored)
-        self._path = path
 
     def values(self, rows: slice) -> Floats:
         try:
@@ -49,7 +48,7 @@ class StoredWeights(GgufWeights):
             return super().encode(rows, encoding)
         if encoding.name in ("f32", "f16", "bf16"):
             self.values(rows)
-        return self._data[rows]
+        return self.stored(rows)
 
 
 class StoredModel:

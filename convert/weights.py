@@ -80,10 +80,14 @@ class GgufWeights(Weights):
         shape = (math.prod(stored.shape[:-1]), self.encoding.row_bytes(stored.shape[-1]))
         if stored.offset + shape[0] * shape[1] > path.stat().st_size:
             raise DsparkError(f"{path} is cut short.", "Download or convert it again.")
-        self._data = np.memmap(path, np.uint8, "r", stored.offset, shape).view(np.ndarray)
+        self._path, self._offset, self._stored_shape = path, stored.offset, shape
+
+    def stored(self, rows: slice) -> Bytes:
+        """Each reading has a mapping of its own, so that a whole model never counts as this process's memory."""
+        return np.memmap(self._path, np.uint8, "r", self._offset, self._stored_shape).view(np.ndarray)[rows]
 
     def values(self, rows: slice) -> Floats:
-        return self.encoding.decode(self._data[rows])
+        return self.encoding.decode(self.stored(rows))
 
 
 class RotaryWeights(Weights):

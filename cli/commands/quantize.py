@@ -25,8 +25,11 @@ def quantize(
     ] = None,
     calibrate: Annotated[
         Path | None,
-        typer.Option(metavar="TEXT-FILE", help="Measure importance on this text. Default for w4: a built-in text."),
+        typer.Option(metavar="TEXT-FILE", help="Calibrate on this text. For w4, the model writes its own too."),
     ] = None,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Make a smaller, less exact w4 file in about a tenth of the time.")
+    ] = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write this file, not to dspark's store.")
     ] = None,
@@ -36,12 +39,13 @@ def quantize(
     """Quantize a target or a draft to w4, or to one of llama.cpp's types. Prints the file's path."""
     from dspark.convert.conversion import check_output
     from dspark.convert.quantize.recipe import Recipe
+    from dspark.runtime.measure.calibration import write_passages
 
-    recipe = Recipe.read(file_type, imatrix, calibrate)
+    recipe = Recipe.read(file_type, imatrix, calibrate, quick)
     found = find_model(model, unquantized=True, base=None if target else base)
     source, its_target = found.source, find_model(target, base=base).source if target else found.target
 
     if output:
         check_output(output)
-        quantize_to(source, output, recipe, its_target, REPORTER)
-    print(output or stored_quantized(source, recipe, its_target, REPORTER, rereads=True))
+        quantize_to(source, output, recipe, its_target, REPORTER, write_passages)
+    print(output or stored_quantized(source, recipe, its_target, REPORTER, rereads=True, write_passages=write_passages))

@@ -3,7 +3,7 @@
 import shutil
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from dspark.convert.draft import Target
 from dspark.convert.lora.merged import open_checkpoint
 from dspark.convert.quantize.balance import Balance, balance_layers
 from dspark.convert.quantize.importance import HEAD, Importance, fitted_to, read_importance
-from dspark.convert.quantize.recipe import NEED_IMPORTANCE, Recipe, built_in_text
+from dspark.convert.quantize.layer import obstacle
+from dspark.convert.quantize.recipe import NEED_IMPORTANCE, PassageWriter, Recipe, built_in_text
+from dspark.convert.quantize.thorough import FIRST_STEP, require_memory, round_thoroughly
 from dspark.convert.quantize.w4 import count_fallbacks, plan_w4
 from dspark.convert.stored import StoredModel
 from dspark.convert.weights import Weights
@@ -24,12 +26,14 @@ from dspark.convert.writer import FILE_TYPES, PlannedTensor, format_version, req
 from dspark.runtime.engine.build import IMATRIX, QUANTIZE
 from dspark.runtime.engine.programs import measure_importance, quantized_size, run_quantizer
 from dspark.runtime.errors import DsparkError
-from dspark.runtime.files import write_error
+from dspark.runtime.files import sha256_of, short_hash, whole_file, write_error
 from dspark.runtime.modelfile.draft_match import check_draft_matches, traits_of
 from dspark.runtime.modelfile.header import SKETCH_TENSORS
 from dspark.runtime.progress import SILENT, Reporter
 
 TWICE = "Quantizing twice adds the errors of both; start from the 16-bit model if you can."
+KEPT = "kept-"
+"""Starts the name of the folder of finished steps. The rest is a hash of the model and the recipe."""
 
 
 def quantize(
@@ -40,11 +44,13 @@ def quantize(
     target: Path | Adapted | None = None,
     source: str | None = None,
     reporter: Reporter = SILENT,
+    write_passages: PassageWriter | None = None,
 ) -> None:
     """Writes `output` whole, or not at all. No other process may be quantizing to it.
 
     `model` and a draft's `target` are checkpoint folders or GGUF files. `source` is recorded as by `convert`, unless
-    the model is a file that records its own. `engine_with` gives the folder of an engine that has a program.
+    the model is a file that records its own. `engine_with` gives the folder of an engine that has a program. A thorough
+    recipe needs `write_passages`.
     """
     check_output(output, target)
     path = model.folder if isinstance(model, Adapted) else model
@@ -55,7 +61,7 @@ def quantize(
     source = source or (path.resolve().name if path.is_dir() else path.stem)
 
     with _work_folder(output) as work:
-        job = _Job(recipe, engine_with, output, work, source, reporter)
+        job = _Job(recipe, engine_with, write_passages, output, work, source, reporter)
         stored = job.open_checkpoint(model, target) if path.is_dir() else job.open_file(path, target)
         importance = fitted_to(stored.header, job.name, given, recipe.imatrix) if recipe.imatrix else {}
         head = _target_head(stored, job.name, target, reporter) if target else None
@@ -67,17 +73,27 @@ def quantize(
 
 @contextmanager
 def _work_folder(output: Path) -> Iterator[Path]:
-    """Beside the output, as the temporary folder is often small. Only a killed process leaves it behind."""
+    """Beside the output, as the temporary folder is often small. A failure leaves only what a rerun can go on from."""
     work = output.with_name(f".{output.name}.0.partial")  # named like a partial file, so that `clean` finds it
-    shutil.rmtree(work, ignore_errors=True)
+    _clear(work)
     try:
         try:
-            work.mkdir(parents=True)
+            work.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise write_error(output, error) from error
         yield work
-    finally:
         shutil.rmtree(work, ignore_errors=True)
+    finally:
+        _clear(work)
+
+
+def _clear(work: Path) -> None:
+    """Removes the folder, but for finished steps."""
+    if not any(work.glob(f"{KEPT}*/{FIRST_STEP}")):
+        return shutil.rmtree(work, ignore_errors=True)
+    for file in (*work.iterdir(), *work.glob(f"{KEPT}*/.*.partial")):
+        with suppress(OSError):
+            file.unlink()
 
 
 def _target_head(draft: StoredModel, name: str, path: Path | Adapted, reporter: Reporter) -> Weights | None:
@@ -91,6 +107,7 @@ def _target_head(draft: StoredModel, name: str, path: Path | Adapted, reporter: 
 class _Job:
     recipe: Recipe
     engine_with: Callable[[str], Path]
+    write_passages: PassageWriter | None
     output: Path
     work: Path
     source: str
@@ -138,10 +155,40 @@ class _Job:
         if model.is_draft and not head and HEAD not in model.weights:
             self.reporter.note("With --target, the draft would get a 4-bit copy of its target's head, and run faster.")
 
+        if self.recipe.is_thorough and not model.is_draft:
+            if not (reason := obstacle(model) or ("its widths do not all suit w4" if n_fallbacks else None)):
+                return self._write_thorough(model)
+            self.reporter.note(f"{self.name} gets the quick method, because {reason}.")
+
         if measured := self._calibrate(model):
             importance = fitted_to(model.header, self.name, read_importance(measured), measured)
         tensors = plan_w4(model, importance, balance_layers(model, importance, self.reporter), head)
         self._write(model, FILE_TYPES["w4"], tensors, self.title)
+
+    def _write_thorough(self, model: StoredModel) -> None:
+        require_memory(model, self.title)
+        kept = self.work / f"{KEPT}{short_hash(sha256_of(model.path), self.recipe.key())}"
+        for other in set(self.work.glob(f"{KEPT}*")) - {kept}:
+            shutil.rmtree(other, ignore_errors=True)
+        # The finished layers were balanced by this matrix, and another engine might measure it differently.
+        if not (measured := kept / "imatrix.gguf").exists() and (fresh := self._calibrate(model)):
+            kept.mkdir(exist_ok=True)
+            with whole_file(measured) as partial:
+                fresh.replace(partial)
+        importance = fitted_to(model.header, self.name, read_importance(measured), measured)
+        plan = plan_w4(model, importance, balance_layers(model, importance, self.reporter), None, is_thorough=True)
+
+        def write_passages(rough: Path, n_tokens: int) -> list[list[int]]:
+            assert self.write_passages
+            try:
+                return self.write_passages(rough, n_tokens, self.recipe.text and self.recipe.text[1], self.reporter)
+            except DsparkError as error:
+                cause = f"{self.name} could not write text to calibrate on. {error}"
+                raise DsparkError(cause, "With --quick, it does not have to.") from error
+
+        self.reporter.note("This is slow, unlike --quick. If it is stopped, the same command goes on where it was.")
+        tensors = round_thoroughly(model, plan, write_passages, kept, self.title, self.reporter)
+        self._write(model, FILE_TYPES["w4"], tensors, f"Writing {self.output.name}")
 
     def write_stock(self, model: StoredModel) -> None:
         engine, file_type = self.engine_with(QUANTIZE), self.recipe.file_type

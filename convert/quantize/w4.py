@@ -45,13 +45,13 @@ class SearchedWeights(Weights):
 
 
 def plan_w4(
-    model: StoredModel, importance: Importance, balance: Balance, target_head: Weights | None
+    model: StoredModel, importance: Importance, balance: Balance, target_head: Weights | None, is_thorough: bool = False
 ) -> list[PlannedTensor]:
     """`target_head` is for a draft, which gets a rough copy of it if it has no head of its own."""
     tensors = []
     for name, stored in model.weights.items():
         is_scaled = name in balance.columns or name in balance.rows
-        encoding = encoding_in_w4(model, stored) or (F32 if is_scaled else stored.encoding)
+        encoding = encoding_in_w4(model, stored, is_thorough) or (F32 if is_scaled else stored.encoding)
         is_kept = encoding == stored.encoding and not is_scaled
         tensors.append(
             PlannedTensor(name, stored if is_kept else SearchedWeights(stored, name, importance, balance), encoding)
@@ -69,7 +69,7 @@ def count_fallbacks(tensors: list[PlannedTensor]) -> int:
     return sum(not tensor.encoding.bits for tensor in tensors if PRODUCTS.fullmatch(tensor.name))
 
 
-def encoding_in_w4(model: StoredModel, weights: StoredWeights) -> Encoding | None:
+def encoding_in_w4(model: StoredModel, weights: StoredWeights, is_thorough: bool = False) -> Encoding | None:
     """The type that a tensor takes, or None if it keeps its own."""
     name, width = weights.name, weights.shape[-1]
     if name == HEAD and model.is_draft:
@@ -87,5 +87,14 @@ def encoding_in_w4(model: StoredModel, weights: StoredWeights) -> Encoding | Non
         return first_fitting(width, Q5_0)  # our kernels do not take experts
     if model.is_draft:
         return first_fitting(width, W4)
-    # For their size, the values' errors cost the most, and with shared value heads they are few.
-    return first_fitting(width, W6 if name.endswith(".attn_v.weight") else W4, Q5_0)
+    return first_fitting(width, W6 if _takes_six_bits(model, name, is_thorough) else W4, Q5_0)
+
+
+def _takes_six_bits(model: StoredModel, name: str, is_thorough: bool) -> bool:
+    """The matrices whose errors cost the most for their size. A thorough file stays a little smaller than Q4_K_M."""
+    if not is_thorough:
+        return name.endswith(".attn_v.weight")
+    _, layer, part, _ = name.split(".")
+    n_layers = model.header.model_field("block_count")
+    is_outer = min(int(layer), n_layers - 1 - int(layer)) < n_layers // 8
+    return part.startswith("attn_") or (part == "ffn_down" and bool(is_outer))

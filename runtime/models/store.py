@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ from dspark.runtime.progress import SILENT, Reporter
 
 if TYPE_CHECKING:
     from dspark.convert.adapters import Adapted
-    from dspark.convert.quantize.recipe import Recipe
+    from dspark.convert.quantize.recipe import PassageWriter, Recipe
 
 
 def convert_to(
@@ -43,7 +44,12 @@ def convert_to(
 
 
 def quantize_to(
-    source: Source, output: Path, recipe: "Recipe", target: Source | None, reporter: Reporter = SILENT
+    source: Source,
+    output: Path,
+    recipe: "Recipe",
+    target: Source | None,
+    reporter: Reporter = SILENT,
+    write_passages: "PassageWriter | None" = None,
 ) -> None:
     from dspark.convert.quantize.pipeline import quantize
 
@@ -57,7 +63,7 @@ def quantize_to(
         _opened(source, reporter) as opened,
         _opened_target(target, reporter) as target_path,
     ):
-        quantize(opened, output, recipe, engine_with, target_path, source.origin, reporter)
+        quantize(opened, output, recipe, engine_with, target_path, source.origin, reporter, write_passages)
 
 
 def stored_gguf(
@@ -77,6 +83,9 @@ def stored_gguf(
     if source.is_gguf:
         return _linked(source, reporter)
     if recipe := _pinned_recipe(source, file_type, head):
+        better = _quantized_place(source, replace(recipe, is_thorough=True), target)
+        if better.is_file() and is_intact(better, rereads):
+            return better
         return stored_quantized(source, recipe, target, reporter, rereads)
 
     default, output = (_place(source, kind, head, target) for kind in (None, file_type))
@@ -92,17 +101,23 @@ def stored_gguf(
 
 
 def stored_quantized(
-    source: Source, recipe: "Recipe", target: Source | None = None, reporter: Reporter = SILENT, rereads: bool = False
+    source: Source,
+    recipe: "Recipe",
+    target: Source | None = None,
+    reporter: Reporter = SILENT,
+    rereads: bool = False,
+    write_passages: "PassageWriter | None" = None,
 ) -> Path:
     output = _quantized_place(source, recipe, target)
 
     def make() -> None:
-        if source.quantized_to:
+        if source.quantized_to and not recipe.is_thorough:
             reporter.note(
-                f"{source.name} is quantized to {recipe.file_type} on this computer, once. That takes minutes."
+                f"{source.name} is quantized to {recipe.file_type} on this computer, once. That takes minutes. "
+                f"For a more exact file, which takes longer, run dspark quantize {source.name} --type {recipe.file_type}"
             )
         with _replacing(output):
-            quantize_to(source, output, recipe, target, reporter)
+            quantize_to(source, output, recipe, target, reporter, write_passages)
 
     return ensure_stored(output, make, [source, target] if target else [source], reporter, rereads)
 
@@ -163,7 +178,7 @@ def _free_unless_in_use(file: Path) -> None:
 def is_stored(source: Source, target: Source | None = None) -> bool:
     """Whether it has a GGUF file of its default type: alone, or as a draft for `target`."""
     if recipe := _pinned_recipe(source, None, None):
-        return _quantized_place(source, recipe, None).is_file()
+        return any(_quantized_place(source, replace(recipe, is_thorough=way), None).is_file() for way in (False, True))
     return bool(gguf_path(source)) or any(_place(source, target=each).is_file() for each in (None, target))
 
 

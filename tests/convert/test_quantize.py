@@ -78,7 +78,9 @@ def output(tmp_path):
 
 
 def made(model, path, file_type="w4", target=None, **options):
-    quantize(model, path, Recipe.read(file_type, **options), lambda program: build(tools=[program]), target)
+    """For w4, by the quick method. test_thorough.py has the other."""
+    recipe = Recipe.read(file_type, quick=file_type == "w4", **options)
+    quantize(model, path, recipe, lambda program: build(tools=[program]), target)
     return path
 
 
@@ -116,7 +118,7 @@ def write_imatrix(path, mean_squares):
 
 
 def test_w4_is_stored_once_and_runs(plain, home, tmp_path):
-    first = dspark("quantize", plain.folder, "--type", "W4")
+    first = dspark("quantize", plain.folder, "--type", "W4", "--quick")
     path = Path(first.stdout.strip())
     assert list((home / "models").iterdir()) == [path]
     assert path.name.startswith("tiny-w4-")
@@ -130,7 +132,7 @@ def test_w4_is_stored_once_and_runs(plain, home, tmp_path):
     assert Counter(kinds.values())["w4"] == 6 * tiny.LAYERS
     assert divergence(path, plain.file) < CLOSE
 
-    again = dspark("quantize", plain.folder, "--type", "w4")
+    again = dspark("quantize", plain.folder, "--type", "w4", "--quick")
     assert (again.stdout, again.stderr) == (first.stdout, "")
     assert dspark("quantize", plain.folder, "--type", "w4", "--imatrix", plain.imatrix).stdout != first.stdout
     assert made(plain.file, tmp_path / "new folder/模型.gguf").read_bytes() == path.read_bytes()
@@ -193,6 +195,7 @@ def test_a_tied_model_keeps_one_table_and_odd_widths_fall_back(engine, tmp_path)
     result = dspark("quantize", tmp_path / "tied", "--type", "w4", "-o", tmp_path / "w4.gguf")
     assert result.stdout == f"{tmp_path / 'w4.gguf'}\n"
     assert f"{tiny.LAYERS} tensors take a larger type" in result.stderr
+    assert "gets the quick method, because its widths" in result.stderr
     kinds = types(tmp_path / "w4.gguf")
     assert "output.weight" not in kinds
     assert (kinds["token_embd.weight"], kinds["blk.0.ffn_down.weight"]) == ("w6", "q5_0")
@@ -286,6 +289,7 @@ def test_wrong_arguments(plain, small, output):
     for arguments, message in [
         ([plain.file, "--type", "q9"], "Use one of: w4, q8_0"),
         ([plain.file, "--type", "bf16"], "dspark convert"),
+        ([plain.file, "--type", "q4_0", "--quick"], "Leave out --quick"),
         ([plain.file, "--type", "w4", "--imatrix", plain.imatrix, "--calibrate", plain.text], "Give one of them"),
         ([plain.file, "--type", "w4", "--target", small.awq], "is for drafts"),
         ([small.dspark, "--type", "w4"], "--target TARGET"),

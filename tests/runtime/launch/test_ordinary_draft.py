@@ -1,3 +1,5 @@
+import re
+
 """An ordinary model as --draft."""
 
 import json
@@ -85,3 +87,15 @@ def test_the_pinned_pair_is_quantized_on_first_use(hub, engine, junior, tmp_path
     types = [read_header(Path(flags[flag])).fields["dspark.type"] for flag in ("--model", "--model-draft")]
     assert (types, flags["--spec-type"]) == (["w4", "q8_0"], "draft-simple")
     assert dspark("list").stdout.count("smollm2-1.7b-w4 ") >= 2
+
+
+def test_the_pinned_pair_starts_quickly_and_names_the_way_to_a_better_file(hub, engine, junior, tmp_path):
+    tiny.write_target(senior := tmp_path / "senior", num_hidden_layers=2)
+    hub.repos = {"HuggingFaceTB/SmolLM2-1.7B-Instruct": senior, "HuggingFaceTB/SmolLM2-135M-Instruct": junior}
+    relock(tmp_path / "models.lock", hub.repos)
+
+    log = dspark("convert", "smollm2-1.7b-w4").stderr
+    assert "Writing text to calibrate on" not in log
+    quick = flags_of("smollm2-1.7b-w4")["--model"]
+    better = dspark(*re.search(r"run dspark (quantize .*)", log)[1].split()).stdout.strip()
+    assert flags_of("smollm2-1.7b-w4")["--model"] == better != quick
