@@ -12,7 +12,7 @@ from dspark.convert.blocks import GROUP, Floats, Grouped
 from dspark.convert.quantize.importance import Inputs
 from dspark.convert.quantize.search import search
 
-OWN_DAMPING, SHARED_DAMPING = 0.1, 0.25
+OWN_DAMPING, SHARED_DAMPING = 0.1, 0.3
 """Each input's variance gains these shares of itself and of the median, or chance correlations would be trusted."""
 RIDGE = 1.0
 """The same for a fit, which has a parameter for every weight, and with less would learn the calibration text."""
@@ -30,6 +30,17 @@ def token_factors(inputs: Floats) -> Floats:
     return factors
 
 
+def _factor_in_place(matrix: Floats, added_diagonal: Floats) -> Floats:
+    """Leaves the Cholesky factor in the lower panels. NumPy's own works in double precision, at a fifth of the speed."""
+    matrix[np.diag_indices_from(matrix)] += added_diagonal
+    for start in range(0, len(matrix), PANEL):
+        panel = slice(start, start + PANEL)
+        columns = matrix[start:, panel] - matrix[start:, :start] @ matrix[panel, :start].T
+        matrix[panel, panel] = np.linalg.cholesky(columns[:PANEL])
+        matrix[panel.stop :, panel] = columns[PANEL:] @ np.linalg.inv(matrix[panel, panel]).T
+    return matrix
+
+
 class Covariance:
     """How the inputs of a matrix move together."""
 
@@ -38,19 +49,15 @@ class Covariance:
         moments = inputs.T @ inputs
         squares = moments.diagonal().copy()
         variances = np.maximum(squares - len(inputs) * inputs.mean(0) ** 2, 0)
-        least = 1e-5 * squares + 1e-9 * squares.max() + 1e-20  # keeps float32's errors from making it indefinite
+        least = 1e-4 * squares + 1e-9 * squares.max() + 1e-20  # keeps float32's errors from making it indefinite
         damping = OWN_DAMPING * variances + SHARED_DAMPING * np.median(variances) + least
         self._ridge = damping + RIDGE * (variances + np.median(variances))
         # Columns are rounded from the last to the first, so the largest inputs have the most others to help them.
         self._order = np.argsort(squares, kind="stable")
         self._places = np.argsort(self._order)
         moments = moments.take(self._order, 0).take(self._order, 1)
-
-        def factor_with(added: Floats) -> Floats:
-            np.fill_diagonal(moments, (squares + added)[self._order])
-            return np.linalg.cholesky(moments).astype(np.float32, copy=False)
-
-        self._factor, self._ridge_factor = factor_with(damping), factor_with(self._ridge)
+        self._factor = _factor_in_place(moments.copy(), damping[self._order])
+        self._ridge_factor = _factor_in_place(moments, self._ridge[self._order])
 
     def fit(self, weights: Floats, overlap: Floats) -> Floats:
         """The weights, near `weights`, that best give the wanted outputs. `overlap` is `inputs.T @ wanted`."""

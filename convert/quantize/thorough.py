@@ -21,7 +21,7 @@ from dspark.runtime.files import human_size, require_space, whole_file
 from dspark.runtime.host.limits import obtainable_memory
 from dspark.runtime.progress import Reporter
 
-TOKENS_PER_INPUT, MOST_TOKENS = 4, 32768
+TOKENS_PER_INPUT, MOST_TOKENS = 4, 16384
 """A covariance needs several tokens for each input of the widest matrix. The limit bounds the time and the memory."""
 FIRST_STEP = "passages.json"
 
@@ -58,9 +58,9 @@ def _sizes(model: StoredModel) -> tuple[int, int, int]:
 
 
 def require_memory(model: StoredModel, title: str) -> None:
-    """The peak holds the widest inputs, a few sets of states, and a covariance that NumPy factors in double precision."""
+    """The peak holds the widest inputs, a few sets of states, and a few copies of a covariance."""
     n_tokens, width, widest = _sizes(model)
-    if (needed := 4 * n_tokens * (widest + 4 * width) + 36 * widest**2) > (free := obtainable_memory()):
+    if (needed := 4 * n_tokens * (widest + 4 * width) + 20 * widest**2) > (free := obtainable_memory()):
         raise DsparkError(
             f"{title} needs {human_size(needed)} of memory, but {human_size(free)} is free.",
             "Close other programs, or add --quick, which needs little and makes a less exact file.",
