@@ -1,12 +1,11 @@
 """What each saving costs the demo's draft in tokens per round. docs/measurements.md has the results.
 
-    python tools/bench/acceptance.py PROMPTS.jsonl [--tokens N] [--temperature T] [--length N] [--filler TEXT-FILE]
+    python tools/bench/acceptance.py [--prompts FILE] [--tokens N] [--temperature T] [--length N] [--filler TEXT-FILE]
 
-Each line of PROMPTS.jsonl has a `kind` and a `prompt`.
+The prompts are those of `dspark bench`, without their schemas and tools.
 """
 
 import argparse
-import json
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
@@ -21,6 +20,7 @@ from dspark.convert.encodings import F16
 from dspark.convert.weights import Weights
 from dspark.convert.writer import write
 from dspark.runtime.engine.build import build
+from dspark.runtime.measure.prompts import load_prompts
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT
@@ -60,13 +60,13 @@ def write_drafts(folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--prompts", type=Path)
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--length", default="7")
     parser.add_argument("--filler", type=Path, help="text to put before each prompt, for long contexts")
     arguments = parser.parse_args()
-    prompts = [json.loads(line) for line in arguments.prompts.read_text(encoding="utf-8").splitlines()]
+    prompts = load_prompts(arguments.prompts)
     filler = arguments.filler.read_text(encoding="utf-8") if arguments.filler else ""
     sampling = {"temperature": arguments.temperature, "max_tokens": arguments.tokens, "seed": 1}
 
@@ -79,12 +79,11 @@ def main() -> None:
             replies = defaultdict(list)
             with run_server(server_command(launch) + flags) as server:
                 for prompt in prompts:
-                    *_, summary = server.client.chat(
-                        sampling | {"messages": [{"role": "user", "content": filler + prompt["prompt"]}]}
-                    )
+                    message = {"role": "user", "content": filler + prompt.messages[-1]["content"]}
+                    *_, summary = server.client.chat(sampling | {"messages": [message]})
                     assert isinstance(summary, Summary)
                     replies["all"].append(summary)
-                    replies[prompt["kind"]].append(summary)
+                    replies[prompt.kind].append(summary)
             lengths = {
                 kind: sum(r.tokens for r in of) / sum(r.tokens - r.accepted for r in of) for kind, of in replies.items()
             }

@@ -1,25 +1,27 @@
 """The mean KL divergence from a model's BF16 output head, for each smaller type. Needs the test dependencies.
 
-python tools/bench/head_kl.py smollm2-1.7b PROMPTS.jsonl
+python tools/bench/head_kl.py smollm2-1.7b [--prompts FILE]
+
+Every position of `dspark bench`'s prompts counts.
 """
 
 import argparse
-import json
 from pathlib import Path
 
 import torch
 import transformers
 
 from dspark.convert.encodings import Q4_0, Q5_0, Q8_0, W4, W6
+from dspark.runtime.measure.prompts import load_prompts
 from dspark.runtime.models.resolve import find_model
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--prompts", type=Path)
     arguments = parser.parse_args()
-    texts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text(encoding="utf-8").splitlines()]
+    texts = [prompt.messages[-1]["content"] for prompt in load_prompts(arguments.prompts)]
 
     with find_model(arguments.model).source.opened() as folder:
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)

@@ -1,6 +1,7 @@
 """Measures how far quantized files are from a reference, on chats and on texts that no calibration has seen.
 
     python tools/bench/quantized_kl.py REFERENCE.gguf MODEL.gguf ... --texts FILE ... [--tokens N] [--floats]
+    python tools/bench/quantized_kl.py W4.gguf --portable --texts FILE ...
 
 The chats are the reference's own replies to the prompts of `dspark bench`. They and the reference's logits are kept
 beside it, at 2 bytes for each token and vocabulary entry, so that later runs need only the models.
@@ -17,6 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from dspark.convert.encodings import F16
+from dspark.convert.portable import write_stock_copy
 from dspark.convert.stored import StoredModel
 from dspark.convert.writer import FILE_TYPES, PlannedTensor, write_gguf
 from dspark.runtime.console import REPORTER
@@ -65,6 +67,12 @@ def opened(path: Path, as_floats: bool) -> Iterator[Path]:
         yield copy
 
 
+def stock_copy(w4: Path, file_type: str) -> Path:
+    if not (copy := w4.with_suffix(f".{file_type}.gguf")).exists():
+        write_stock_copy(w4, copy, file_type, REPORTER)
+    return copy
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("reference", type=Path)
@@ -74,9 +82,12 @@ def main() -> None:
     parser.add_argument(
         "--floats", action="store_true", help="run F16 copies, so that no kernel rounds inputs to 8 bits"
     )
+    parser.add_argument("--portable", action="store_true", help="compare a w4 file's portable copy with its exact one")
     arguments = parser.parse_args()
 
-    reference = arguments.reference
+    reference, models = arguments.reference, arguments.models
+    if arguments.portable:
+        reference, models = stock_copy(reference, "exact"), [stock_copy(reference, "portable"), *models]
     sets = {"chats": chats(reference)}
     for text in arguments.texts:
         sets[text.name] = text_passages(reference, text.read_text(encoding="utf-8"), arguments.tokens)
@@ -89,7 +100,7 @@ def main() -> None:
             for rows in logits_of(path, passages, REPORTER):
                 file.write(rows.tobytes())
 
-    for model in arguments.models:
+    for model in models:
         divergences: list[float] = []
         agreements: list[bool] = []
         with opened(model, arguments.floats) as path, kept.open("rb") as stored:

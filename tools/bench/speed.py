@@ -2,7 +2,7 @@
 
     python tools/bench/speed.py FOLDER [--json docs/speed.json] [--rival ENGINE]
 
-FOLDER gets 6 GB of twins. The servers take turns, at the default sampling, and acceptance is simulated.
+FOLDER gets 8 GB of twins. The servers take turns, at the default sampling, and acceptance is simulated.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from dspark.runtime.measure.baseline import PLAIN, Stock, StockSetting
 from dspark.runtime.measure.prompts import Prompt, Question
 from dspark.runtime.measure.stats import Ratio, tokens_per_round
 from dspark.runtime.measure.timing import first_token, prompt_speed, timed_reply
+from dspark.runtime.models.store import portable_gguf
 from dspark.runtime.server.arguments import RATES
 from dspark.runtime.server.client import Client
 from dspark.runtime.server.command import DEFAULT_CONTEXT, KvType, Launch, server_command
@@ -46,7 +47,8 @@ ACCEPTANCE = {
 STOCK_DRAFT = StockSetting("draft-dspark", 3)
 STOCK_PLAIN = ("stock Q4_0", "stock Q4_K_M")
 VENDORS_PAIR = "Q4_K_M with a BF16 GGUF draft at 4.05"
-READERS = (*STOCK_PLAIN, VENDORS_PAIR, "draft at 4.05", "rival, draft at 4.05")
+PORTABLE = "stock, our portable file"
+READERS = (*STOCK_PLAIN, PORTABLE, VENDORS_PAIR, "draft at 4.05", "rival, draft at 4.05")
 PROMPT_TOKENS = 256
 GREETING = Prompt("chat", [{"role": "user", "content": "Hi"}])
 
@@ -132,6 +134,7 @@ def main() -> None:
         "stock, draft at 4.05": replace(stock, extra=(RATES, ACCEPTANCE["4.05"])).command(STOCK_DRAFT),
     }
     vendors = vendors_pair(folder, layers, plain)
+    commands[PORTABLE] = replace(stock, target=portable_gguf(target, REPORTER)).command(PLAIN)
     results: dict[str, Any] = {}
     with no_stored_costs(plain.engine):
         commands["no draft"] = server_command(plain)
