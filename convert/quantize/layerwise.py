@@ -14,6 +14,9 @@ from dspark.convert.blocks import Floats, Grouped
 from dspark.convert.quantize.feedback import Covariance, token_factors
 from dspark.convert.quantize.layer import Layer
 
+TOKENS_AT_ONCE = 2048
+"""Where tokens do not see each other. BLAS rearranges the weights for every product, which a passage is too short to repay."""
+
 
 @dataclass
 class States:
@@ -27,6 +30,10 @@ class States:
     @property
     def passages(self) -> list[slice]:
         return [slice(*ends) for ends in pairwise(accumulate(self.lengths, initial=0))]
+
+    @property
+    def batches(self) -> list[slice]:
+        return [slice(start, start + TOKENS_AT_ONCE) for start in range(0, len(self.exact), TOKENS_AT_ONCE)]
 
 
 def round_layer(exact: Layer, bits: Mapping[str, int], states: States) -> dict[str, Grouped]:
@@ -44,13 +51,13 @@ def round_layer(exact: Layer, bits: Mapping[str, int], states: States) -> dict[s
         for part in parts:
             settle(part, covariance, shared @ exact.tensors[f"{part}.weight"].T)
 
-    def settle_writer(part: str, inputs_of: Callable[[Layer, Floats], Floats]) -> None:
+    def settle_writer(part: str, inputs_of: Callable[[Layer, Floats], Floats], pieces: Sequence[slice]) -> None:
         """The matrix adds to the states, so it aims at the whole gap between the two models."""
         scale = exact.design.residual_scale
         inputs = np.empty((len(states.exact), exact.tensors[f"{part}.weight"].shape[1]), np.float32)
-        for passage in states.passages:
-            states.exact[passage] += scale * exact.product(part, inputs_of(exact, states.exact[passage]))
-            inputs[passage] = inputs_of(rounded, states.rounded[passage])
+        for piece in pieces:
+            states.exact[piece] += scale * exact.product(part, inputs_of(exact, states.exact[piece]))
+            inputs[piece] = inputs_of(rounded, states.rounded[piece])
         bias = exact.tensors.get(f"{part}.bias", 0)
         inputs *= (factors := token_factors(inputs))
         settle(part, Covariance(inputs), inputs.T @ (((states.exact - states.rounded) / scale - bias) * factors))
@@ -58,7 +65,7 @@ def round_layer(exact: Layer, bits: Mapping[str, int], states: States) -> dict[s
         states.rounded += scale * rounded.product(part, inputs)
 
     settle_readers("attn_norm", "attn_q", "attn_k", "attn_v")
-    settle_writer("attn_output", Layer.attended)
+    settle_writer("attn_output", Layer.attended, states.passages)
     settle_readers("ffn_norm", "ffn_gate", "ffn_up")
-    settle_writer("ffn_down", Layer.gated)
+    settle_writer("ffn_down", Layer.gated, states.batches)
     return found
