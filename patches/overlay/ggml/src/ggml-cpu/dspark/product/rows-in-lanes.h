@@ -40,6 +40,11 @@ template <typename Type> struct rows_in_lanes {
                 x[token].negated_sum = negated_sum;
                 x[token].starts[0]   = -Type::ZERO * (Type::HALF_RUNS ? rounded.half_sums[0] : sum);
                 x[token].starts[1]   = -Type::ZERO * rounded.half_sums[1];
+#ifdef DSPARK_NARROW_STARTS
+                if constexpr (Type::HALF_RUNS) {
+                    set_narrow_starts(x[token], rounded.codes, Type::ZERO);
+                }
+#endif
             }
         }
     }

@@ -149,11 +149,16 @@ DSPARK_INLINE ints add16(ints sum, ints words) {
     return sum;
 }
 
+DSPARK_INLINE ints add_word_pairs(ints words) {
+    return DSPARK_OP(madd_epi16)(words, DSPARK_OP(set1_epi16)(1));
+}
+
 // Calls finish(token, dots) with the sum of codes(step) times inputs(token, step) over N steps, for AT_ONCE
 // tokens at a time.
 template <int BITS, int TOKENS, int N, int AT_ONCE, typename Codes, typename Inputs, typename Finish>
 DSPARK_INLINE void for_each_narrow_dot(Codes codes, Inputs inputs, Finish finish) {
     constexpr int NARROW = BITS == 8 ? 1 : 128 >> BITS;  // steps whose sum fits in 16 bits
+    constexpr int PASS   = NARROW < N ? NARROW : 1;      // so that no token needs a narrow and a wide sum for long
 
     ints weights[N];
     DSPARK_UNROLL
@@ -161,20 +166,24 @@ DSPARK_INLINE void for_each_narrow_dot(Codes codes, Inputs inputs, Finish finish
         const int count = TOKENS - first < AT_ONCE ? TOKENS - first : AT_ONCE;
         ints      words[AT_ONCE], sums[AT_ONCE];
         DSPARK_UNROLL
-        for (int step = 0; step < N; ++step) {
-            if (first == 0) {
-                weights[step] = codes(step);
+        for (int begin = 0; begin < N; begin += PASS) {
+            DSPARK_UNROLL
+            for (int step = begin; step < begin + PASS; ++step) {
+                if (first == 0) {
+                    weights[step] = codes(step);
+                }
             }
-            const ints w = weights[step];
             DSPARK_UNROLL
             for (int i = 0; i < count; ++i) {
-                const ints x     = inputs(first + i, step);
-                const ints pairs = BITS == 8 ? DSPARK_OP(maddubs_epi16)(DSPARK_OP(abs_epi8)(w), with_signs(x, w)) :
-                                               DSPARK_OP(maddubs_epi16)(w, x);
-                words[i]         = step % NARROW == 0 ? pairs : add16(words[i], pairs);
-                if ((step + 1) % NARROW == 0) {
-                    const ints wide = DSPARK_OP(madd_epi16)(words[i], DSPARK_OP(set1_epi16)(1));
-                    ints       sum  = step < NARROW ? wide : add32(sums[i], wide);
+                DSPARK_UNROLL
+                for (int step = begin; step < begin + PASS; ++step) {
+                    const ints w = weights[step], x = inputs(first + i, step);
+                    const ints pairs = BITS == 8 ? DSPARK_OP(maddubs_epi16)(DSPARK_OP(abs_epi8)(w), with_signs(x, w)) :
+                                                   DSPARK_OP(maddubs_epi16)(w, x);
+                    words[i]         = step % NARROW == 0 ? pairs : add16(words[i], pairs);
+                }
+                if ((begin + PASS) % NARROW == 0) {
+                    ints sum = begin < NARROW ? add_word_pairs(words[i]) : add32(sums[i], add_word_pairs(words[i]));
                     if (NARROW < N) {
                         pin(sum);
                     }
@@ -189,13 +198,40 @@ DSPARK_INLINE void for_each_narrow_dot(Codes codes, Inputs inputs, Finish finish
     }
 }
 
+// The starts of a half run are two 16-bit numbers, one for each of a lane's narrow sums. Those may wrap around on
+// the way, but end within 8 * 32 * 127, so 6-bit codes are widened only once.
+#    define DSPARK_NARROW_STARTS
+
+DSPARK_INLINE void set_narrow_starts(run_input & x, const int8_t * codes, int8_t zero) {
+    __m256i words = _mm256_maddubs_epi16(_mm256_set1_epi8(zero), load256(codes));
+    words         = _mm256_add_epi16(words, _mm256_shuffle_epi32(words, 0x4e));
+    words         = _mm256_add_epi16(words, _mm256_shuffle_epi32(words, 0xb1));
+    words         = _mm256_sub_epi16(_mm256_setzero_si256(), words);
+    x.starts[0]   = _mm256_extract_epi32(words, 0);
+    x.starts[1]   = _mm256_extract_epi32(words, 4);
+}
+
 template <int BITS, int TOKENS, int FIRST, int N, typename Codes, typename Start, typename Finish>
 DSPARK_INLINE void for_each_dot(Codes codes, const run_input * x, Start start, Finish finish) {
-    constexpr int AT_ONCE = TOKENS > 4 ? (TOKENS + 1) / 2 : TOKENS;  // more would not fit in 16 registers
-    for_each_narrow_dot<BITS, TOKENS, N, AT_ONCE>(
-        [&](int step) { return codes(FIRST + step); },
-        [&](int token, int step) { return splat32(read<int32_t>(x[token].codes + 4 * (FIRST + step))); },
-        [&](int token, ints dots) { finish(token, start(token, dots)); });
+    const auto inputs = [&](int token, int step) {
+        return splat32(read<int32_t>(x[token].codes + 4 * (FIRST + step)));
+    };
+    if constexpr (N == 4) {
+        const ints weights[N] = { codes(FIRST), codes(FIRST + 1), codes(FIRST + 2), codes(FIRST + 3) };
+        DSPARK_UNROLL
+        for (int token = 0; token < TOKENS; ++token) {
+            ints words = start(token, splat32(0));
+            DSPARK_UNROLL
+            for (int step = 0; step < N; ++step) {
+                words = add16(words, DSPARK_OP(maddubs_epi16)(weights[step], inputs(token, step)));
+            }
+            finish(token, add_word_pairs(words));
+        }
+    } else {
+        constexpr int AT_ONCE = TOKENS > 4 ? (TOKENS + 1) / 2 : TOKENS;  // more would not fit in 16 registers
+        for_each_narrow_dot<BITS, TOKENS, N, AT_ONCE>([&](int step) { return codes(FIRST + step); }, inputs,
+                                                      [&](int token, ints dots) { finish(token, start(token, dots)); });
+    }
 }
 
 #    ifndef DSPARK_AVX512
