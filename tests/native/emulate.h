@@ -18,3 +18,7 @@ inline __m512 _mm512_cvtepi32_ps(__m512i v) {
     return __builtin_convertvector(reinterpret_cast<int32_t __attribute__((vector_size(64))) &>(v), __m512);
 }
 #endif
+
+#ifndef _mm512_shuffle_f32x4  // SIMDe 0.7 has no alias for it
+#    define _mm512_shuffle_f32x4 simde_mm512_shuffle_f32x4
+#endif
