@@ -111,7 +111,7 @@ def test_text_alone(engine, small, rough, tmp_path, home):
 
 
 def test_real_answers_are_scored(engine, demo, tmp_path):
-    capital = "What is the capital of France?"
+    capital = "Name the capital of France."
     tasks = write_tasks(
         tmp_path,
         {"prompt": capital, "answer": "Paris"},
