@@ -21,6 +21,7 @@ from dspark.convert.weights import Weights
 from dspark.convert.writer import write
 from dspark.runtime.engine.build import build
 from dspark.runtime.measure.prompts import load_prompts
+from dspark.runtime.modelfile.header import SKETCH_TENSORS
 from dspark.runtime.models.resolve import find_model
 from dspark.runtime.models.store import stored_gguf
 from dspark.runtime.progress import SILENT
@@ -53,7 +54,8 @@ def write_drafts(folder: Path) -> None:
         for name, file_type in (("bf16", "bf16"), ("shipped", "w4"), ("rounded", "w4")):
             plan = plan_draft(Checkpoint(draft), Target.open(target, SILENT), file_type, None)
             for index, tensor in enumerate(plan.tensors):
-                if name == "rounded" and tensor.n_rows > 1 and not tensor.name.startswith("markov"):
+                is_matrix = tensor.n_rows > 1 and tensor.name not in SKETCH_TENSORS
+                if name == "rounded" and is_matrix and not tensor.name.startswith("markov"):
                     plan.tensors[index] = replace(tensor, weights=RoundedAsW4(tensor.weights), encoding=F16)
             write(plan, folder / name, name, name, SILENT)
 
