@@ -68,7 +68,8 @@ class Covariance:
             solved[panel] = inverse @ (solved[panel] - factor[panel, : panel.start] @ solved[: panel.start])
         for panel, inverse in zip(panels[::-1], inverses[::-1], strict=True):
             solved[panel] = inverse.T @ (solved[panel] - factor[panel.stop :, panel].T @ solved[panel.stop :])
-        return solved[self._places].T
+        fitted: Floats = solved[self._places].T
+        return fitted
 
     def round(self, weights: Floats, bits: int) -> Grouped:
         """Scales and zero points are fixed first, so that columns can be taken in any order."""

@@ -53,12 +53,12 @@ def round_layer(exact: Layer, bits: Mapping[str, int], states: States) -> dict[s
 
     def settle_writer(part: str, inputs_of: Callable[[Layer, Floats], Floats], pieces: Sequence[slice]) -> None:
         """The matrix adds to the states, so it aims at the whole gap between the two models."""
-        scale = exact.design.residual_scale
+        scale = np.float32(exact.design.residual_scale)
         inputs = np.empty((len(states.exact), exact.tensors[f"{part}.weight"].shape[1]), np.float32)
         for piece in pieces:
             states.exact[piece] += scale * exact.product(part, inputs_of(exact, states.exact[piece]))
             inputs[piece] = inputs_of(rounded, states.rounded[piece])
-        bias = exact.tensors.get(f"{part}.bias", 0)
+        bias = exact.tensors.get(f"{part}.bias", np.zeros(1, np.float32))
         inputs *= (factors := token_factors(inputs))
         settle(part, Covariance(inputs), inputs.T @ (((states.exact - states.rounded) / scale - bias) * factors))
         inputs /= factors
