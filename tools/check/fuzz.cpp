@@ -19,9 +19,14 @@
 #include "src/dspark/tokenizer/tokenize.cpp"
 #include "tools/server/dspark/apis/shared/arguments.cpp"
 #include "tools/server/dspark/prompt/message-marks.cpp"
+
+#define FORMAT PROMPT_FORMAT  // document.cpp has that name too
 #include "tools/server/dspark/slots/prompt-store.cpp"
+#undef FORMAT
 
 #include <iostream>
+
+namespace fs = std::filesystem;
 
 static const llama_vocab * qwen;
 
@@ -41,13 +46,13 @@ static std::string text_of(const llama_tokens & tokens) {
 
 static bool fuzz_splitter(const std::string & text) {
     const std::vector<std::string> all[] = {
-        { R"(\p{N}{1,3})", llama3_pattern(R"(\p{N}+)") },
-        { R"(\p{N})", GPT2_PATTERN },
-        { llama3_pattern(R"(\p{N}{1,3})") },
+        { R"(\p{N}{1,3})", dspark::llama3_pattern(R"(\p{N}+)") },
+        { R"(\p{N})", dspark::GPT2_PATTERN },
+        { dspark::llama3_pattern(R"(\p{N}{1,3})") },
     };
     for (const auto & patterns : all) {
         llama_tokens tokens;
-        GGML_ASSERT(dspark::tokenize_by_word(*qwen, patterns, text, tokens));
+        GGML_ASSERT(dspark::hooks::tokenize_by_word(*qwen, patterns, text, tokens));
         GGML_ASSERT(text_of(tokens) == common_unicode_cpts_to_utf8(unicode_cpts_from_utf8(text)));
     }
     return true;

@@ -19,7 +19,7 @@ from dspark.runtime.lockfile import load_lockfile
 from dspark.runtime.modelfile.header import read_header
 
 ROOT = Path(__file__).parents[2]
-INCLUDES = [".", "include", "ggml/include", "common", "vendor", "tools/server", "tools/mtmd"]
+INCLUDES = ["src", ".", "include", "ggml/include", "common", "vendor", "tools/server", "tools/mtmd"]
 TEXT = "It's  12345 <|im_start|>user\r\n\n 汉字 <|im_end|><|endoftext|>é\u0301 😀'LL\t<|im_"
 ARGUMENTS = r'{"a": [1, -2.5e3, {"b": null}], "text": "x\"\\\u00e9\ud83d\ude00 汉", "c": {"d": [true]}}'
 CALL = (
